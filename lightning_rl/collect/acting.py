@@ -19,7 +19,7 @@ def tensors_of(policy: Policy) -> list[Tensor]:
 
 
 class Acting:
-    """Writes the policy's actions into the envs' row. Use it as a context around the steps.
+    """Writes the policy's actions into the envs' row.
 
     Args:
         envs: The envs.
@@ -48,16 +48,17 @@ class Acting:
         if policy.state_size:
             state = self.tensors[DONE].new_zeros(envs.num_envs, policy.state_size)
             self.tensors[STATE] = self._inputs[STATE] = state.to(envs.layout.floats)
-        explore = functools.partial(self._policy, behaviour="explore")
+        explore = functools.partial(self._choose, behaviour="explore")
         self._explore = accelerate(explore) if accelerate else None
 
-    def __enter__(self) -> None:
+    def refresh(self) -> None:
+        """Catch up with the learner. Call it before each run of steps."""
         if self._policy is not self._learnt:
             torch._foreach_copy_(tensors_of(self._policy), tensors_of(self._learnt))
-        self._mode.__enter__()
 
-    def __exit__(self, *_: object) -> None:
-        self._mode.__exit__()
+    def _choose(self, inputs: Fields, behaviour: Behaviour) -> Fields:
+        with self._mode:
+            return self._policy.forward(inputs, behaviour)
 
     def act(self, behaviour: Behaviour) -> None:
         """Choose every env's action, and move the recurrent state on."""
@@ -68,7 +69,7 @@ class Acting:
             chosen = self._explore(inputs)
         else:
             with torch.inference_mode():
-                chosen = self._policy.forward(inputs, behaviour)
+                chosen = self._choose(inputs, behaviour)
         for key, value in chosen.items():
             self.tensors[key].copy_(value)
 

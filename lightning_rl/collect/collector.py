@@ -86,6 +86,7 @@ class Collector(Source):
         self._row: Row = {k: v.numpy() if on_host else v for k, v in acting.tensors.items()}
         self._inputs = [key for key in (*envs.layout.inputs(), STATE) if key in self._row]
         self._outputs = [key for key in self._row if key not in self._inputs]
+        self._as_tensor = torch.from_numpy if on_host else torch.as_tensor
         floats = (key for key in envs.layout.inputs() if acting.tensors[key].is_floating_point())
         self._watched = [self._row[key].reshape(-1) for key in floats] if on_host else []
 
@@ -102,28 +103,28 @@ class Collector(Source):
         arrays = {key: _with_time(value, steps) for key, value in row.items()}
         inputs, outputs = ([(arrays[k], row[k]) for k in keys] for keys in (self._inputs, self._outputs))
         lost, self._lost = self._lost, None
-        with acting:
-            for t in range(steps):
-                for array, value in inputs:
-                    array[:, t] = value
-                if self._is_unusable():
-                    # The envs are spared a senseless action, and the door will name the cause.
-                    arrays = {key: array[:, : t + 1] for key, array in arrays.items()}
-                    for array, _ in outputs:
-                        array[:, t] = 1
-                    break
-                acting.act("random" if t < random_steps else "explore")
-                failed = self.envs.step()
-                for array, value in outputs:
-                    array[:, t] = value
-                acting.forget(acting.tensors[DONE])
-                if failed is not None and t > 0:
-                    mark_truncated(arrays, (failed, t - 1))
-                elif failed is not None:
-                    lost = failed if lost is None else lost | failed
+        acting.refresh()
+        for t in range(steps):
+            for array, value in inputs:
+                array[:, t] = value
+            if self._is_unusable():
+                # The envs are spared a senseless action, and the door will name the cause.
+                arrays = {key: array[:, : t + 1] for key, array in arrays.items()}
+                for array, _ in outputs:
+                    array[:, t] = 1
+                break
+            acting.act("random" if t < random_steps else "explore")
+            failed = self.envs.step()
+            for array, value in outputs:
+                array[:, t] = value
+            acting.forget(acting.tensors[DONE])
+            if failed is not None and t > 0:
+                mark_truncated(arrays, (failed, t - 1))
+            elif failed is not None:
+                lost = failed if lost is None else lost | failed
         if arrays[VALID].all():
             del arrays[VALID]
-        return Chunk({key: torch.as_tensor(array) for key, array in arrays.items()}, lost)
+        return Chunk({key: self._as_tensor(array) for key, array in arrays.items()}, lost)
 
     def _is_unusable(self) -> bool:
         for values in self._watched:

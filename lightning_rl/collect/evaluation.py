@@ -27,30 +27,30 @@ def play(envs: Envs, acting: Acting, seeds: Sequence[int], max_steps: int) -> np
     """
     keys = [("next", "info", name) for name in envs.layout.info_keys]
     results = np.zeros((len(seeds), 2 + len(keys)))
-    with acting:
-        for start in range(0, len(seeds), envs.num_envs):
-            episodes = results[start : start + envs.num_envs]
-            envs.reset(np.resize(seeds[start : start + envs.num_envs], envs.num_envs).tolist())
-            acting.forget(torch.ones(envs.num_envs, 1, dtype=torch.bool))
-            going = np.arange(len(episodes))
-            for _ in range(max_steps):
-                acting.act("exploit")
-                envs.step()
-                reward, done, *infos = (
-                    acting.tensors[key].cpu().numpy()[going, 0] for key in (REWARD, DONE, *keys)
-                )
-                episodes[going, 0] += reward
-                episodes[going, 1] += 1
-                for column, values in enumerate(infos, 2):
-                    episodes[going, column] = values
-                if not len(going := going[~done]):
-                    break
-            else:
-                warnings.warn(
-                    f"An evaluation episode was cut off at eval_max_steps={max_steps}. Raise that, "
-                    "or give the env a time limit.",
-                    stacklevel=1,
-                )
+    acting.refresh()
+    for start in range(0, len(seeds), envs.num_envs):
+        episodes = results[start : start + envs.num_envs]
+        envs.reset(np.resize(seeds[start : start + envs.num_envs], envs.num_envs).tolist())
+        acting.forget(torch.ones(envs.num_envs, 1, dtype=torch.bool))
+        going = np.arange(len(episodes))
+        for _ in range(max_steps):
+            acting.act("exploit")
+            envs.step()
+            reward, done, *infos = (
+                acting.tensors[key].cpu().numpy()[going, 0] for key in (REWARD, DONE, *keys)
+            )
+            episodes[going, 0] += reward
+            episodes[going, 1] += 1
+            for column, values in enumerate(infos, 2):
+                episodes[going, column] = values
+            if not len(going := going[~done]):
+                break
+        else:
+            warnings.warn(
+                f"An evaluation episode was cut off at eval_max_steps={max_steps}. Raise that, "
+                "or give the env a time limit.",
+                stacklevel=1,
+            )
     if not np.isfinite(results[:, 0]).all():
         raise RunError("The env gave a NaN or infinite reward in an evaluation episode.")
     return results
