@@ -91,6 +91,10 @@ def rows(data):
     return torch.cat([to_tensordict(data.buffer.storage.read(lane.index)) for lane in lanes])
 
 
+def weights(agent):
+    return torch.nn.utils.parameters_to_vector(agent.parameters())
+
+
 def digest(agent):
     """A hash of every bit of the weights, targets and statistics."""
     tensors = [value for value in agent.state_dict().values() if isinstance(value, torch.Tensor)]

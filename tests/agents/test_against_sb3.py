@@ -1,16 +1,19 @@
-"""Our losses against those that Stable-Baselines3 logs, for the same weights and batch."""
+"""Our losses and updates against those of Stable-Baselines3, for the same weights and batches."""
 
 import gymnasium as gym
 import pytest
 import stable_baselines3 as sb3
 import torch
 from stable_baselines3.common.logger import Logger
+from stable_baselines3.common.type_aliases import ReplayBufferSamples
 from tensordict import TensorDict
 from torch import nn
 
 from lightning_rl import DQN, PPO, SAC, TD3
+from lightning_rl.fields import REWARD, TERMINATED
 from lightning_rl.networks.bodies import StackedLinear
-from tests.helpers import built
+from lightning_rl.update.engine import Engine
+from tests.helpers import built, fit, weights
 
 
 def linears(*modules):
@@ -32,11 +35,23 @@ def copy_ensemble(ours, members):
 
 
 def copy_sac_actor(agent, actor):
-    head = nn.Linear(16, 2)
+    head = nn.Linear(actor.mu.in_features, 2 * actor.mu.out_features)
     head.load_state_dict(
         {k: torch.cat([v, actor.log_std.state_dict()[k]]) for k, v in actor.mu.state_dict().items()}
     )
     copy(agent.actor, actor.latent_pi, head)
+
+
+def copy_networks(agent, peer):
+    if isinstance(agent, SAC):
+        copy_sac_actor(agent, peer.actor)
+    else:
+        copy(agent.actor, peer.actor)
+        copy(agent.actor_target, peer.actor_target)
+    copy_ensemble(agent.critic, peer.critic.q_networks)
+    copy_ensemble(
+        agent.target if isinstance(agent, SAC) else agent.critic_target, peer.critic_target.q_networks
+    )
 
 
 @torch.no_grad()
@@ -82,10 +97,7 @@ def test_dqn():
 def test_td3():
     agent = TD3(hidden=[16, 16])
     peer, batch = off_policy(sb3.TD3, "Pendulum-v1", agent, policy_delay=1)
-    copy(agent.actor, peer.actor)
-    copy(agent.actor_target, peer.actor_target)
-    copy_ensemble(agent.critic, peer.critic.q_networks)
-    copy_ensemble(agent.critic_target, peer.critic_target.q_networks)
+    copy_networks(agent, peer)
     theirs = logged(peer)
     # They sum over the two critics, and we average.
     assert close(2 * agent.critic_loss(batch)[0], theirs["critic_loss"])
@@ -95,9 +107,7 @@ def test_td3():
 def test_sac():
     agent = SAC(hidden=[16, 16], temperature=0.3)
     peer, batch = off_policy(sb3.SAC, "Pendulum-v1", agent, ent_coef="auto_0.3")
-    copy_sac_actor(agent, peer.actor)
-    copy_ensemble(agent.critic, peer.critic.q_networks)
-    copy_ensemble(agent.target, peer.critic_target.q_networks)
+    copy_networks(agent, peer)
     theirs = logged(peer)
     # In this order, both draw the same noise.
     assert close(agent.actor_loss(batch)[0], theirs["actor_loss"] + theirs["ent_coef_loss"])
@@ -130,3 +140,44 @@ def test_ppo(env):
     assert close(loss, theirs["train/loss"])
     assert close(metrics["policy_loss"], theirs["train/policy_gradient_loss"])
     assert close(metrics["kl"], theirs["train/approx_kl"])
+
+
+@pytest.mark.parametrize("compile", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("cls", [SAC, TD3])
+def test_training_in_lockstep_gives_the_same_weights(cls, compile, monkeypatch):
+    """The peer repeats each update of a real fit, with the same minibatch and the same noise."""
+    options = {"policy_kwargs": {"net_arch": [16, 16]}, "seed": 0}
+    peer = getattr(sb3, cls.__name__)("MlpPolicy", "Pendulum-v1", 1e-3, 1, **options)
+    peer.set_logger(Logger(None, []))
+    agent, theirs = (
+        built(cls(hidden=[16, 16], lr=1e-3, compile=compile), peer.observation_space, peer.action_space)
+        for _ in range(2)
+    )
+    copy_networks(agent, peer)
+    copy_networks(theirs, peer)
+    update, first = Engine.update, weights(theirs)
+
+    def both(engine, batch):
+        observation, action, following = (
+            batch[("observation",)],
+            batch[("action",)],
+            batch["next", "observation"],
+        )
+        sample = ReplayBufferSamples(
+            observation, action / 2, following, batch[TERMINATED].float(), batch[REWARD]
+        )
+        peer.replay_buffer.sample = lambda *_, **__: sample
+        with torch.random.fork_rng(), torch.enable_grad(), monkeypatch.context() as patch:
+            if cls is SAC:  # They draw the actor's noise before the critic's, and we after.
+                noise = [torch.randn_like(action) for _ in range(2)]
+                patch.setattr(torch.distributions.normal, "_standard_normal", lambda *_, **__: noise.pop())
+            peer.train(gradient_steps=1)
+        return update(engine, batch)
+
+    monkeypatch.setattr(Engine, "update", both)
+    fit(agent, "Pendulum-v1", 300, learning_starts=200, batch_size=64)
+    copy_networks(theirs, peer)
+    if cls is SAC:
+        theirs.log_temperature.data = peer.log_ent_coef.data[0]
+    assert (weights(theirs) - first).abs().max() > 0.05
+    torch.testing.assert_close(weights(agent), weights(theirs), atol=1e-4, rtol=0)

@@ -14,7 +14,7 @@ from lightning_rl.ranks import Ranks
 from lightning_rl.update.adam import AdamStep
 from lightning_rl.update.descent import Setting
 from lightning_rl.update.graph import Graph
-from tests.helpers import AGENTS, REPLAY, SMALL, built, digest, fit, tiny
+from tests.helpers import AGENTS, REPLAY, SMALL, built, digest, fit, tiny, weights
 
 CORE = ["PPO", "SAC", "TD3", "DQN"]
 
@@ -37,10 +37,6 @@ def test_adam_equals_torchs_and_can_skip(form, cls):
             step([gradient], skip)
             step([gradient * torch.inf], torch.tensor(True))
     assert torch.allclose(ours, theirs, atol=1e-6)
-
-
-def weights(agent):
-    return nn.utils.parameters_to_vector(agent.parameters())
 
 
 @pytest.mark.parametrize("name", CORE)
