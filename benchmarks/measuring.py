@@ -1,9 +1,11 @@
-"""Runs one workload in one library, in a process of its own (Linux)."""
+"""Runs one workload in one library, in a process of its own that reports through a pipe (Linux)."""
 
 import argparse
 import collections
+import contextlib
 import dataclasses
 import json
+import multiprocessing
 import os
 import resource
 import statistics
@@ -11,6 +13,8 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable, Iterator
+from multiprocessing.connection import Connection
 from typing import Any
 
 import gymnasium as gym
@@ -18,36 +22,38 @@ import psutil
 from runners import RUNNERS
 from workloads import SOLVED, WORKLOADS, Workload
 
-#: Each runner's results, round by round.
-Results = dict[str, list[dict[str, float]]]
+#: A turn lasts this many seconds and to the end of a cycle: too short for the machine's speed to drift.
+TURN = 0.25
+Report = dict[str, float]
 
 
 class Done(Exception):
-    """Ends a run, and carries its result."""
+    """Ends a run."""
 
 
-def age() -> float:
-    """The seconds since this process started."""
-    return time.time() - psutil.Process().create_time()
+def report(pipe: Connection, **figures: float) -> None:
+    """Send figures, with this process's age in seconds and peak memory, and wait for the next turn."""
+    age = time.time() - psutil.Process().create_time()
+    pipe.send(figures | {"age": age, "peak_mb": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024})
+    if not pipe.recv():
+        raise Done
 
 
 class Stopwatch:
-    """Times `seconds` of whole cycles, once the workload has settled."""
+    """Reports once the workload has settled, and then the frames and seconds of each turn."""
 
-    def __init__(self, workload: Workload, seconds: float) -> None:
-        self.workload, self.seconds = workload, seconds
-        self.start: tuple[float, int, float] | None = None
+    def __init__(self, pipe: Connection, settle: int) -> None:
+        self.pipe, self.settle = pipe, settle
+        self.start, self.frames = 0.0, 0
 
     def __call__(self, frames: int) -> None:
-        now = time.perf_counter()
-        if self.start is None and frames >= self.workload.settle:
-            self.start = now, frames, age()
-        elif self.start and (span := now - self.start[0]) >= self.seconds:
-            raise Done({"fps": (frames - self.start[1]) / span, "startup": self.start[2]})
+        if frames >= self.settle and (span := time.perf_counter() - self.start) >= TURN:
+            report(self.pipe, frames=frames - self.frames, seconds=span)
+            self.start, self.frames = time.perf_counter(), frames
 
 
-def ending_when_solved(workload: Workload, goal: float) -> Workload:
-    """The workload on an env that ends the run once ten episodes in a row average `goal`."""
+def reporting_when_solved(pipe: Connection, workload: Workload, goal: float) -> Workload:
+    """The workload on an env that reports once ten episodes in a row average `goal`."""
     returns: collections.deque[float] = collections.deque(maxlen=10)
     counts = collections.Counter[str]()
 
@@ -62,7 +68,7 @@ def ending_when_solved(workload: Workload, goal: float) -> Workload:
                 returns.append(self.total)
                 self.total = 0.0
                 if len(returns) == returns.maxlen and statistics.mean(returns) >= goal:
-                    raise Done({"seconds": age(), **counts})
+                    report(pipe, **counts)
             return result
 
     bare = {"order_enforce": False, "disable_env_checker": True}
@@ -70,55 +76,63 @@ def ending_when_solved(workload: Workload, goal: float) -> Workload:
     return dataclasses.replace(workload, env="Watched-v0")
 
 
-def parser(description: str | None, workloads: list[str]) -> argparse.ArgumentParser:
-    """The options of every comparison."""
-    made = argparse.ArgumentParser(description=description)
-    made.add_argument("--workloads", nargs="+", choices=workloads, default=workloads)
-    made.add_argument("--runners", nargs="+", choices=RUNNERS, default=list(RUNNERS))
-    made.add_argument("--rounds", type=int, default=3)
-    made.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
-    made.add_argument("--core", type=int, default=max(os.sched_getaffinity(0)))
-    made.add_argument("--cache", help="the compilers' cache folder; a new, empty one if unset")
-    made.add_argument("--sbx", default=sys.executable, help="the Python of a venv that has SBX")
-    return made
-
-
-def take_turns(options: argparse.Namespace, jobs: list[dict[str, Any]]) -> Results:
-    """Give every runner a turn at each job in order. Later jobs find the caches that earlier ones left."""
-    results: Results = {runner: [] for runner in options.runners}
+@contextlib.contextmanager
+def comparison(description: str | None, workloads: list[str], **numbers: float) -> Iterator[Any]:
+    """Parse the options of every comparison and any further `numbers`, and move to the chosen core."""
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--workloads", nargs="+", choices=workloads, default=workloads)
+    parser.add_argument("--runners", nargs="+", choices=RUNNERS, default=list(RUNNERS))
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    parser.add_argument("--core", type=int, default=max(os.sched_getaffinity(0)))
+    parser.add_argument("--cache", help="the compilers' cache folder; a new, empty one if unset")
+    parser.add_argument("--sbx", default=sys.executable, help="the Python of a venv that has SBX")
+    for name, default in numbers.items():
+        parser.add_argument(f"--{name}", type=float, default=default)
+    options = parser.parse_args()
+    os.sched_setaffinity(0, [options.core])
     with tempfile.TemporaryDirectory() as empty:
-        for job in jobs:
-            for runner, runs in results.items():
-                python = options.sbx if runner == "sbx" else sys.executable
-                cache = os.path.join(options.cache or empty, runner)
-                runs.append(measure(python, cache, job | {"runner": runner, "device": options.device}))
-    return results
+        options.cache = options.cache or empty
+        yield options
 
 
-def measure(python: str, cache: str, job: dict[str, Any]) -> dict[str, float]:
-    """Run `main(**job)` in a new process with one thread, whose compilers keep their work in `cache`."""
+@contextlib.contextmanager
+def started(options: Any, runner: str, workload: str, **job: Any) -> Iterator[Callable[[], Report]]:
+    """Start `main` with one thread. Yields a function that gives it a turn and returns its report."""
+    cache = os.path.join(options.cache, workload, runner)
     variables = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
     variables |= dict.fromkeys(("TORCHINDUCTOR_CACHE_DIR", "JAX_COMPILATION_CACHE_DIR"), cache)
     variables |= {"JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0", "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
-    command = [python, __file__, json.dumps(job)]
-    done = subprocess.run(command, env=os.environ | variables, capture_output=True, text=True)
-    if done.returncode:
-        raise SystemExit(f"{job} failed:\n{done.stderr[-3000:]}")
-    return json.loads(done.stdout.splitlines()[-1])
+    pipe, theirs = multiprocessing.Pipe()
+    job |= {"runner": runner, "workload": workload, "device": options.device, "handle": theirs.fileno()}
+    command = [options.sbx if runner == "sbx" else sys.executable, __file__, json.dumps(job)]
+    with tempfile.TemporaryFile("w+") as log, pipe:
+        with theirs:
+            process = subprocess.Popen(
+                command, env=os.environ | variables, stdout=log, stderr=log, pass_fds=[theirs.fileno()]
+            )
+
+        def turn() -> Report:
+            try:
+                pipe.send(True)
+                return pipe.recv()
+            except (EOFError, ConnectionError):
+                log.seek(0)
+                raise SystemExit(f"{runner} failed on {workload}:\n{log.read()[-3000:]}") from None
+
+        yield turn
+        pipe.send(False)
+        process.wait()
 
 
-def main(runner: str, workload: str, device: str, seed: int = 0, seconds: float | None = None) -> None:
-    """Print the speed over `seconds`, or without those, how long solving takes."""
-    chosen = dataclasses.replace(WORKLOADS[workload], seed=seed)
-    try:
-        if seconds:
-            RUNNERS[runner](chosen, Stopwatch(chosen, seconds), device)
+def main(runner: str, workload: str, device: str, handle: int, seed: int = 0, solve: bool = False) -> None:
+    pipe, chosen = Connection(handle), dataclasses.replace(WORKLOADS[workload], seed=seed)
+    pipe.recv()
+    with contextlib.suppress(Done):
+        if solve:
+            RUNNERS[runner](reporting_when_solved(pipe, chosen, SOLVED[workload]), lambda _: None, device)
         else:
-            RUNNERS[runner](ending_when_solved(chosen, SOLVED[workload]), lambda _: None, device)
-    except Done as done:
-        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
-        print("\n" + json.dumps(done.args[0] | {"peak_mb": peak}))
-    else:
+            RUNNERS[runner](chosen, Stopwatch(pipe, chosen.settle), device)
         raise SystemExit("The budget of frames ran out.")
 
 

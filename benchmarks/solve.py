@@ -3,23 +3,38 @@
 Each round has its own seed. Compilation starts from an empty cache in the first.
 """
 
-import os
 import statistics
+from typing import Any
 
-from measuring import parser, take_turns
+from measuring import Report, comparison, started
 from workloads import SOLVED
 
 
+def solve(options: Any, runner: str, workload: str, seed: int) -> Report:
+    with started(options, runner, workload, seed=seed, solve=True) as turn:
+        return turn()
+
+
+def rows(options: Any, workload: str) -> str:
+    lines, seeds = [], range(options.rounds)
+    rounds = [
+        {runner: solve(options, runner, workload, seed) for runner in options.runners} for seed in seeds
+    ]
+    for runner in options.runners:
+        runs = [results[runner] for results in rounds]
+        seconds, frames = ("; ".join(f"{run[key]:,.0f}" for run in runs) for key in ("age", "frames"))
+        median = statistics.median(run["age"] for run in runs)
+        lines.append(f"| {workload} | {runner} | {seconds} | {median:.0f} | {frames} |")
+    return "\n".join(lines)
+
+
 def main() -> None:
-    options = parser(__doc__, list(SOLVED)).parse_args()
-    os.sched_setaffinity(0, [options.core])
-    print("| Workload | Library | Seconds, each seed | Median | Frames, each seed |\n|---|---|---|---|---|")
-    for workload in options.workloads:
-        results = take_turns(options, [{"workload": workload, "seed": s} for s in range(options.rounds)])
-        for runner, runs in results.items():
-            seconds, frames = ("; ".join(f"{run[key]:,.0f}" for run in runs) for key in ("seconds", "frames"))
-            median = statistics.median(run["seconds"] for run in runs)
-            print(f"| {workload} | {runner} | {seconds} | {median:.0f} | {frames} |", flush=True)
+    with comparison(__doc__, list(SOLVED)) as options:
+        print(
+            "| Workload | Library | Seconds, each seed | Median | Frames, each seed |\n|---|---|---|---|---|"
+        )
+        for workload in options.workloads:
+            print(rows(options, workload), flush=True)
 
 
 if __name__ == "__main__":

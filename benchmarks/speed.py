@@ -1,16 +1,22 @@
 """Frames a second beside other libraries, on one pinned core with one thread (Linux).
 
-The libraries take turns, so that a busy machine slows all alike. Ratios are to the first runner.
-Compilation starts from an empty cache in the first round, and reuses it in later ones.
+In each round the libraries start one after the other, and then take short turns until each has run for
+`--seconds`, so that a busy machine slows all alike. Ratios are to the first runner. Compilation starts
+from an empty cache in the first round, and reuses it in later ones.
 """
 
-import os
+import contextlib
 import statistics
 import timeit
+from typing import Any
 
 import torch
-from measuring import Results, parser, take_turns
+from measuring import Report, comparison, started
 from workloads import WORKLOADS
+
+HEADER = """\
+| Workload | Library | Frames/s | Ratio (range) | Start-up, s: cold, cached | Peak MB | Of limit |
+|---|---|---|---|---|---|---|"""
 
 
 def product_limit() -> float:
@@ -20,10 +26,26 @@ def product_limit() -> float:
     return 2 * 512**3 / min(timeit.repeat(lambda: square @ square, number=1, repeat=100))
 
 
-def rows(workload: str, results: Results, limit: float | None) -> str:
-    lines, baseline = [], next(iter(results.values()))
-    for runner, runs in results.items():
-        ratios = [ours["fps"] / theirs["fps"] for ours, theirs in zip(runs, baseline, strict=True)]
+def one_round(options: Any, workload: str) -> dict[str, Report]:
+    turns, totals = {}, {}
+    with contextlib.ExitStack() as running:
+        for runner in options.runners:
+            turns[runner] = running.enter_context(started(options, runner, workload))
+            totals[runner] = {"startup": turns[runner]()["age"], "frames": 0.0, "seconds": 0.0}
+        while True:
+            behind = min(totals, key=lambda runner: totals[runner]["seconds"])
+            if (total := totals[behind])["seconds"] >= options.seconds:
+                return totals
+            turn = turns[behind]()
+            total |= {key: total[key] + turn[key] for key in ("frames", "seconds")}
+            total |= {"fps": total["frames"] / total["seconds"], "peak_mb": turn["peak_mb"]}
+
+
+def rows(options: Any, workload: str, limit: float | None) -> str:
+    lines, rounds = [], [one_round(options, workload) for _ in range(options.rounds)]
+    for runner in options.runners:
+        runs = [totals[runner] for totals in rounds]
+        ratios = [totals[runner]["fps"] / totals[options.runners[0]]["fps"] for totals in rounds]
         fps = statistics.median(run["fps"] for run in runs)
         cells = (
             f"{fps:,.0f}",
@@ -37,19 +59,12 @@ def rows(workload: str, results: Results, limit: float | None) -> str:
 
 
 def main() -> None:
-    arguments = parser(__doc__, list(WORKLOADS))
-    arguments.add_argument("--seconds", type=float, default=4, help="timed in each measurement")
-    options = arguments.parse_args()
-    os.sched_setaffinity(0, [options.core])
-    limit = product_limit() if options.device == "cpu" else None
-    print(f"The core's limit: {limit / 1e9:.0f} GFLOP/s\n" if limit else "")
-    print(
-        "| Workload | Library | Frames/s | Ratio (range) | Start-up, s: cold, cached | Peak MB | Of limit |"
-    )
-    print("|---|---|---|---|---|---|---|")
-    for workload in options.workloads:
-        results = take_turns(options, [{"workload": workload, "seconds": options.seconds}] * options.rounds)
-        print(rows(workload, results, limit), flush=True)
+    with comparison(__doc__, list(WORKLOADS), seconds=6) as options:
+        limit = product_limit() if options.device == "cpu" else None
+        print(f"The core's limit: {limit / 1e9:.0f} GFLOP/s\n" if limit else "")
+        print(HEADER)
+        for workload in options.workloads:
+            print(rows(options, workload, limit), flush=True)
 
 
 if __name__ == "__main__":
