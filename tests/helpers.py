@@ -91,8 +91,8 @@ def rows(data):
     return torch.cat([to_tensordict(data.buffer.storage.read(lane.index)) for lane in lanes])
 
 
-def weights(agent):
-    return torch.nn.utils.parameters_to_vector(agent.parameters())
+def weights(module):
+    return torch.nn.utils.parameters_to_vector(module.parameters())
 
 
 def digest(agent):

@@ -11,7 +11,7 @@ from torch import nn
 from lightning_rl import DQN, PPO, SAC, TD3, MLPEncoder, RLError
 from lightning_rl.fields import to_tensordict
 from tests import envs
-from tests.helpers import REPLAY, ROLLOUT, SMALL, fit, rows, score, tiny
+from tests.helpers import REPLAY, ROLLOUT, SMALL, fit, rows, score, tiny, weights
 
 LR = {"start": 1e-2, "end": 1e-3}
 
@@ -208,9 +208,9 @@ def test_storage_does_not_change_what_is_learnt(cls, tmp_path):
         )
         return gym.wrappers.FrameStackObservation(image, 3)
 
-    def weights(**options):
+    def learnt(**options):
         agent = cls(n_step=2, encoders={"observation": MLPEncoder}, **SMALL)
         fit(agent, make, 100, num_envs=2, buffer_size=50, priority_alpha=0.5, **REPLAY, **options)
-        return nn.utils.parameters_to_vector(agent.parameters())
+        return weights(agent)
 
-    assert torch.equal(weights(), weights(compact_images=True, buffer_dir=str(tmp_path)))
+    assert torch.equal(learnt(), learnt(compact_images=True, buffer_dir=str(tmp_path)))

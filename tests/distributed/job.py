@@ -22,7 +22,7 @@ from lightning_rl.networks.normalizers import Moments
 from lightning_rl.ranks import Ranks
 from lightning_rl.update.descent import Setting
 from tests import envs
-from tests.helpers import AGENTS, REPLAY, ROLLOUT, SMALL, built, digest, fit, rows, tiny
+from tests.helpers import AGENTS, REPLAY, ROLLOUT, SMALL, built, digest, fit, rows, tiny, weights
 
 DDP = json.loads(os.environ.get("TRAINER", '{"strategy": "ddp", "devices": 2}'))
 
@@ -135,7 +135,7 @@ def cases():
         batch = {k: (torch.randn_like(v) if v.is_floating_point() else v)[part] for k, v in batch.items()}
         setting = Setting(agent.prepare, contextlib.nullcontext, 0.05, ranks, None)
         make_engine(agent, agent.objectives(), agent.configure_optimizers(), setting).update(batch)
-        return nn.utils.parameters_to_vector(agent.actor.parameters()).tolist()
+        return weights(agent.actor).tolist()
 
     half = slice(8 * rank(), 8 * rank() + 8)
     note("joined", [updated(Ranks(rank(), 2), half), updated(Ranks(), slice(None)), updated(Ranks(), half)])

@@ -15,7 +15,7 @@ from torch import nn
 
 from lightning_rl import DQN, PPO, SAC, Objective, RLDataModule
 from tests import envs
-from tests.helpers import AGENTS, REPLAY, SMALL, digest, fit, rows, tiny
+from tests.helpers import AGENTS, REPLAY, SMALL, digest, fit, rows, tiny, weights
 
 
 def test_the_contract_with_a_default_trainer():
@@ -134,12 +134,12 @@ def float16(scale):
 
 @pytest.mark.parametrize("limit", [None, 0.01])
 def test_float16_unscales_before_it_clips(limit):
-    def weights(options):
+    def learnt(options):
         agent = DQN(optimizer="SGD", lr=0.1, max_grad_norm=limit, **SMALL)
         fit(agent, envs.Counter, 44, None, options, **REPLAY)
-        return nn.utils.parameters_to_vector(agent.actor.parameters())
+        return weights(agent.actor)
 
-    assert torch.allclose(weights(float16(256.0)), weights({}), atol=2e-3 if limit is None else 2e-5)
+    assert torch.allclose(learnt(float16(256.0)), learnt({}), atol=2e-3 if limit is None else 2e-5)
 
 
 def test_float16_skips_overflows_and_resumes_with_its_scale():

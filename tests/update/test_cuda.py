@@ -1,10 +1,9 @@
 import pytest
 import torch
-from torch import nn
 
 from examples import tensor_env
 from lightning_rl import PPO, SAC
-from tests.helpers import AGENTS, digest, fit, tiny
+from tests.helpers import AGENTS, digest, fit, tiny, weights
 
 pytestmark = pytest.mark.cuda
 every_agent = pytest.mark.parametrize("name", AGENTS)
@@ -39,7 +38,7 @@ def test_graph_replay_equals_eager(name, place):
     def run(compile):
         agent, env, sizes = tiny(name, compile=compile, lr={"start": 1e-3})
         fit(agent, env, 128, None, GPU, acting_device=place, **sizes)
-        return nn.utils.parameters_to_vector(agent.parameters())
+        return weights(agent)
 
     assert torch.allclose(run(True), run(False), atol=1e-3)
 
