@@ -73,7 +73,8 @@ class Pixels(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         x = x.movedim(-1, -3) if self.channels_last else x
-        return x.reshape(-1, *self.shape) * self.unit
+        # Convolutions and pooling are faster where a pixel's channels lie side by side in memory.
+        return x.reshape(-1, *self.shape).contiguous(memory_format=torch.channels_last) * self.unit
 
 
 class NatureCNN(nn.Sequential):

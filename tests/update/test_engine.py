@@ -14,6 +14,7 @@ from lightning_rl.ranks import Ranks
 from lightning_rl.update.adam import AdamStep
 from lightning_rl.update.descent import Setting
 from lightning_rl.update.graph import Graph
+from tests import envs
 from tests.helpers import AGENTS, REPLAY, SMALL, built, digest, fit, tiny, weights
 
 CORE = ["PPO", "SAC", "TD3", "DQN"]
@@ -76,6 +77,19 @@ def test_every_other_agent_compiles_to_the_eager_result(name):
     eager = run(False)
     assert eager
     assert run(True) == pytest.approx(eager, rel=1e-2)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("encoder", ["NatureCNN", "ImpalaCNN"])
+def test_cnns_on_stacked_frames_compile_to_the_eager_result(encoder):
+    def run(lr, compile):
+        agent = DQN(optimizer="SGD", lr=lr, encoders={"image": encoder}, compile=compile, **SMALL)
+        fit(agent, lambda: envs.Picture((4, 36, 36)), 48, **REPLAY)
+        return weights(agent.actor)
+
+    eager = run(0.1, False)
+    assert torch.allclose(run(0.1, True), eager, atol=1e-5)
+    assert not torch.allclose(run(0.0, False), eager, atol=1e-3)
 
 
 def test_compiled_with_another_optimizer_under_autocast():
