@@ -1,27 +1,24 @@
-"""DQN on Pong beside Stable-Baselines3: speed and peak memory, on one thread (Linux).
+"""DQN on Pong beside Stable-Baselines3: speed in warm-up and in learning, and peak memory (Linux).
 
-Both use Gymnasium's preprocessing, the Nature CNN, minibatches of 32 and an update every 4 frames.
+Both use Gymnasium's preprocessing, the Nature CNN, minibatches of 32 and an update every 4 frames. They run
+at once on one core, so that a busy machine slows both alike, and each is timed by its own CPU time.
 """
 
 import argparse
+import multiprocessing
 import os
 import resource
-import subprocess
-import sys
 import time
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
 from typing import Any
 
+import gymnasium as gym
 
-def make() -> Any:
-    import ale_py
-    import gymnasium as gym
-
-    gym.register_envs(ale_py)
-    env = gym.make("ALE/Pong-v5", frameskip=1, repeat_action_probability=0)
-    return gym.wrappers.FrameStackObservation(gym.wrappers.AtariPreprocessing(env), 4)
+Make = Callable[[], gym.Env]
 
 
-def ours(frames: int, warm_up: int) -> None:
+def ours(make: Make, frames: int, warm_up: int) -> None:
     import lightning as L
 
     from lightning_rl import DQN, ClipReward, RLDataModule
@@ -35,25 +32,48 @@ def ours(frames: int, warm_up: int) -> None:
     trainer.fit(DQN(hidden=[], lr=1e-4, double=False, epsilon=0.05), data)
 
 
-def sb3(frames: int, warm_up: int) -> None:
+def sb3(make: Make, frames: int, warm_up: int) -> None:
     from stable_baselines3 import DQN
 
     options = {"buffer_size": frames, "learning_starts": warm_up, "exploration_fraction": 1e-9}
     DQN("CnnPolicy", make(), seed=0, device="cpu", **options).learn(frames)
 
 
-if __name__ == "__main__":
+def row(train: Callable[[Make, int, int], None], frames: int, warm_up: int) -> str:
+    import ale_py
+
+    times: list[float] = []
+
+    class Timed(gym.Wrapper):
+        def step(self, action: Any) -> Any:
+            times.append(time.process_time())
+            return super().step(action)
+
+    def make() -> gym.Env:
+        env = gym.make("ALE/Pong-v5", frameskip=1, repeat_action_probability=0)
+        return Timed(gym.wrappers.FrameStackObservation(gym.wrappers.AtariPreprocessing(env), 4))
+
+    gym.register_envs(ale_py)
+    train(make, frames, warm_up)
+    warming, learning = (
+        (len(part) - 1) / (part[-1] - part[0]) for part in (times[:warm_up], times[warm_up:])
+    )
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+    return f"| {train.__name__} | {warming:,.0f} | {learning:.1f} | {peak:,.0f} |"
+
+
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--frames", type=int, default=100_000)
     parser.add_argument("--warm_up", type=int, default=96_000)
-    parser.add_argument("--only", choices=["ours", "sb3"])
-    given = parser.parse_args()
-    if given.only:
-        start = time.perf_counter()
-        globals()[given.only](given.frames, given.warm_up)
-        seconds, peak = (time.perf_counter() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
-        print(f"{given.only}: {given.frames / seconds:.0f} frames/s, peak {peak / 1024:,.0f} MB")
-    else:
-        for name in ("ours", "sb3"):
-            command = [sys.executable, *sys.argv, f"--only={name}"]
-            subprocess.run(command, check=True, env=os.environ | {"OMP_NUM_THREADS": "1"})
+    options = parser.parse_args()
+    os.sched_setaffinity(0, [max(os.sched_getaffinity(0))])
+    os.environ["OMP_NUM_THREADS"] = "1"
+    with ProcessPoolExecutor(2, multiprocessing.get_context("spawn")) as pool:
+        rows = [pool.submit(row, train, options.frames, options.warm_up) for train in (ours, sb3)]
+    print("| Library | Frames/s in warm-up | Frames/s in learning | Peak MB |\n|---|---|---|---|")
+    print(*(each.result() for each in rows), sep="\n")
+
+
+if __name__ == "__main__":
+    main()
