@@ -1,6 +1,7 @@
 """4,096 envs as one batch of tensors, which never pass through NumPy: `python tensor_env.py`.
 
-With a GPU, the envs, the policy and the rollout all stay on it.
+With a GPU, the envs, the policy and the rollout all stay on it. The env calls itself `traceable`, so
+`PPO(compile=True)` would compile its step together with the policy.
 """
 
 from typing import Any
@@ -19,7 +20,7 @@ class Homing(VectorEnv):
 
     def __init__(self, num_envs: int = 4096, device: str = "cpu") -> None:
         self.num_envs, self.device = num_envs, device
-        self.metadata = {"autoreset_mode": AutoresetMode.SAME_STEP}
+        self.metadata = {"autoreset_mode": AutoresetMode.SAME_STEP, "traceable": True}
         self.single_observation_space = gym.spaces.Box(-5, 5, (2,))
         self.single_action_space = gym.spaces.Box(-1, 1, (2,))
         self.generator = torch.Generator(device)

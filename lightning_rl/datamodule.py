@@ -62,8 +62,8 @@ class RLDataModule(names.RecordsArguments, KeepsEssentials, LightningDataModule)
         info_metrics: Numbers in `info` to log for each episode, such as `{cost: sum, rewards.speed: mean}`;
             also `max`, `min` and `last`.
         frames_per_cycle: Frames that a rank collects between rounds of updates.
-        cycles_per_step: Cycles in one Lightning batch. Learning is the same for any number, and
-            with cycles of a frame or two, 16 saves most of Lightning's cost for each batch.
+        cycles_per_step: Cycles in one Lightning batch. Learning is the same for any number. With cycles
+            of a frame or two, 16 saves time where there are batch hooks or several ranks.
         batch_size: Rows in a rank's minibatch.
         passes: On-policy: how often each collected frame is learnt from.
         updates_per_frame: Off-policy: updates for each frame that a rank collects.

@@ -57,7 +57,7 @@ class SaveConfig(SaveConfigCallback):
         fs.makedirs(folder, exist_ok=True)
         path = os.path.join(self._folder, self.config_filename)
         self.parser.save(
-            self.config, path, skip_none=False, overwrite=self.overwrite, multifile=self.multifile
+            self.config, path, skip_unset=False, overwrite=self.overwrite, multifile=self.multifile
         )
 
     def on_save_checkpoint(self, _: Trainer, __: LightningModule, checkpoint: dict[str, Any]) -> None:

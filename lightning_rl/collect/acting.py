@@ -32,6 +32,7 @@ class Acting:
     Attributes:
         tensors: The envs' row as tensors, with the policy's states and extras.
         states: Those of them that are carried from step to step.
+        moves: Whether the row is on another device than the policy.
     """
 
     def __init__(
@@ -47,7 +48,7 @@ class Acting:
         self._mode = Mode(self._policy, training=False)
         self.tensors: Fields = {key: torch.as_tensor(value) for key, value in envs.row.items()}
         self._inputs = {key: self.tensors[key] for key in envs.layout.inputs()}
-        self._moves = self.tensors[DONE].device != device
+        self.moves = self.tensors[DONE].device != device
         shapes = policy.stored() | dict(envs.layout.acted)
         shapes |= {} if policy.exploration_size is None else {EXPLORATION: (policy.exploration_size,)}
         for key, shape in shapes.items():
@@ -55,7 +56,7 @@ class Acting:
         self.states = {key: self.tensors[key] for key in (STATE, EXPLORATION) if key in shapes}
         self._inputs |= self.states
         self._log_prob = any(key[-1:] == BEHAVIOUR_LOG_PROB for key in envs.layout.acted)
-        explore = functools.partial(self._choose, behaviour="explore")
+        explore = functools.partial(self.choose, behaviour="explore")
         self._explore = accelerate(explore) if accelerate else None
 
     def refresh(self) -> None:
@@ -63,20 +64,21 @@ class Acting:
         if self._policy is not self._learnt:
             private_torch.foreach_copy_(tensors_of(self._policy), tensors_of(self._learnt))
 
-    def _choose(self, inputs: Fields, behaviour: Behaviour) -> Fields:
+    def choose(self, row: Fields, behaviour: Behaviour) -> Fields:
+        """The actions, next states and extras for a row on the policy's device."""
         with self._mode:
-            return self._policy.forward(inputs, behaviour, self._log_prob)
+            return self._policy.forward({key: row[key] for key in self._inputs}, behaviour, self._log_prob)
 
     def act(self, behaviour: Behaviour) -> None:
         """Choose every env's action, and move the states on."""
         inputs = self._inputs
-        if self._moves:
+        if self.moves:
             inputs = {key: value.to(self._device) for key, value in inputs.items()}
         if behaviour == "explore" and self._explore:
             chosen = self._explore(inputs)
         else:
             with torch.inference_mode():
-                chosen = self._choose(inputs, behaviour)
+                chosen = self.choose(inputs, behaviour)
         for key, value in chosen.items():
             self.tensors[key].copy_(value)
 

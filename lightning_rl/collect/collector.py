@@ -158,6 +158,9 @@ class Collector(Source):
                 mark_truncated(arrays, (failed, t - 1))
             elif failed is not None:
                 lost = failed if lost is None else lost | failed
+        return self._chunk(arrays, steps, lost, notices)
+
+    def _chunk(self, arrays: Row, steps: int, lost: np.ndarray | None, notices: Sequence[Fault]) -> Chunk:
         self.calls.steps += steps
         if arrays[VALID].all():
             del arrays[VALID]

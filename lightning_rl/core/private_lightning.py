@@ -32,6 +32,25 @@ def count_step(trainer: Trainer) -> None:
     progress.increment_completed()
 
 
+def pass_to_next_batch(trainer: Trainer) -> bool:
+    """Count as the loop would between two `training_step` calls, unless the next ends the epoch."""
+    fetcher: Any = trainer.fit_loop._data_fetcher
+    progress = trainer.fit_loop.epoch_loop.batch_progress
+    if max(progress.current.ready, fetcher.fetched) + 1 >= trainer.num_training_batches:
+        return False
+    fetcher.fetched += 1
+    progress.increment_processed()
+    progress.increment_completed()
+    progress.increment_ready()
+    progress.increment_started()
+    return True
+
+
+def saves_by_steps(callback: object) -> bool:
+    """Whether it is a `ModelCheckpoint` with `every_n_train_steps`."""
+    return isinstance(callback, ModelCheckpoint) and callback._every_n_train_steps > 0
+
+
 def set_logger_step(trainer: Trainer, frames: int) -> None:
     """Make frames the x value of all that Lightning itself logs next."""
     trainer.fit_loop.epoch_loop._batches_that_stepped = frames

@@ -23,6 +23,7 @@ from lightning_rl.collect import roles
 from lightning_rl.collect.acting import Acting
 from lightning_rl.collect.asynchronous import AsyncCollector
 from lightning_rl.collect.collector import Collector, Source
+from lightning_rl.collect.compiled import CompiledCollector
 from lightning_rl.core.ranks import Ranks
 from lightning_rl.core.seeds import derive
 from lightning_rl.data.config import DataConfig
@@ -38,6 +39,7 @@ from lightning_rl.envs.factory import EnvFactory
 from lightning_rl.envs.faults import Notices
 from lightning_rl.envs.layout import Layout
 from lightning_rl.envs.team import TeamEnv
+from lightning_rl.envs.vector import Vector
 from lightning_rl.errors import ConfigError
 from lightning_rl.networks.team_policy import AnyPolicy, TeamPolicy
 from lightning_rl.postproc.chain import Chain
@@ -163,7 +165,15 @@ def _source(
         envs: Envs = ParallelEnvs(*common, settings.workers, supervision)
     else:
         envs = open_envs(*common, first)
-    return Collector(envs, acting_for(envs, policy, agent, settings, compile=agent.compiled))
+    acting = acting_for(envs, policy, agent, settings, compile=agent.compiled)
+    if (
+        agent.compiled
+        and isinstance(envs, Vector)
+        and envs.env.metadata.get("traceable")
+        and not acting.moves
+    ):
+        return CompiledCollector(envs, acting)
+    return Collector(envs, acting)
 
 
 def _buffer(

@@ -81,14 +81,18 @@ class LocalEnvs(Envs):
                 "env gives the same object each time, so several envs would step one simulator. "
                 "Make a new env in each call."
             )
-        self.layout, self.row, self.notices = layout, row, []
+        self.layout, self.notices = layout, []
         self.calls, self._callees = CallLog(), envs
         self._read, self._cast = read, ActionCaster(layout.spec.action, self.device)
-        self._inputs = {key: (row[key], row[("next", *key)]) for key in layout.inputs()}
-        self._infos = {key: row[key][:, 0] for key in layout.infos()}
+        self._use(row)
+        self._valid[:] = True
+
+    def _use(self, row: Row) -> None:
+        self.row = row
+        self._inputs = {key: (row[key], row[("next", *key)]) for key in self.layout.inputs()}
+        self._infos = {key: row[key][:, 0] for key in self.layout.infos()}
         columns = (row[key][:, 0] for key in (REWARD, TERMINATED, TRUNCATED, DONE, VALID))
         self._reward, self._terminated, self._truncated, self._done, self._valid = columns
-        self._valid[:] = True
 
     def start(self, seeds: Sequence[int]) -> None:
         self.reset(seeds)  # A method may need what the first reset makes.

@@ -2,6 +2,7 @@
 
 import dataclasses
 import sys
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -241,7 +242,8 @@ def _find(env_id: Any) -> Any:
         names.load_module("env", module, named=names.is_allowed(env_id))
     for package, (prefixes, extra) in _REGISTRARS.items():
         if name not in gym.registry and name.startswith(prefixes):
-            require(package, extra, f"env: {name}")
+            with warnings.catch_warnings():  # dm_control would turn on every library's deprecation warnings.
+                require(package, extra, f"env: {name}")
     versions = [spec for spec in gym.registry.values() if name in (spec.id, spec.name)]
     library = sys.modules.get("pettingzoo")
     games = {**library.aec_registry, **library.parallel_registry} if library else {}

@@ -1,5 +1,6 @@
 """Gymnasium vector envs in any autoreset mode, on NumPy arrays or on tensors."""
 
+import copy
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -50,6 +51,20 @@ class Vector(LocalEnvs):
 
     def step(self) -> None:
         self._snapshot.record(self._cast(self.row), ...)
+        self.advance()
+
+    def forget_actions(self) -> None:
+        """From now until a reset, only the env's `state_dict` can restore it."""
+        self._snapshot.forget()
+
+    def on(self, row: Row) -> "Vector":
+        """The same env behind another row."""
+        other = copy.copy(self)
+        other._use(row)  # noqa: SLF001
+        return other
+
+    def advance(self) -> None:
+        """`step`, without keeping the actions for a resume."""
         if self._mode is AutoresetMode.NEXT_STEP:
             self._valid[:] = ~(self._done & self._valid)
         returned = self.env.step(self._cast.batch(self._cast(self.row)))

@@ -18,6 +18,7 @@ from lightning_rl.extension import Cycle
 from lightning_rl.loop.optimization import Optimization
 from lightning_rl.loop.reporting import Reporter
 from lightning_rl.loop.signals import Signals
+from lightning_rl.loop.unwatched import Unwatched
 from lightning_rl.networks.modes import running_statistics
 from lightning_rl.schedules import Scheduled
 from lightning_rl.update.scaling import LossScale
@@ -47,7 +48,7 @@ class TrainingRun:
         trainer: Any = agent.trainer
         self._agent, self._trainer, self.pipeline = agent, trainer, pipeline
         self._ranks, self._device = pipeline.ranks, agent.device
-        self._signals = Signals(trainer)
+        self._signals, self._unwatched = Signals(trainer), Unwatched(trainer)
         scaler = getattr(trainer.precision_plugin, "scaler", None)
         self._scale = LossScale(scaler, agent.device) if scaler and scaler.is_enabled() else None
         # Lightning runs the whole step under autocast. Envs, backward and optimizers should not be.
@@ -95,7 +96,13 @@ class TrainingRun:
         self._reporter = Reporter(trainer, agent.frames, self.engine.updates, elapsed)
 
     def step(self) -> None:
-        """What one Lightning batch does: run its cycles, and log if that is due."""
+        """Run the batch that Lightning has begun, and those after it that nothing watches."""
+        self._unwatched.begin()
+        while self._batch() and self._unwatched.go_on():
+            pass
+
+    def _batch(self) -> bool:
+        """Run a batch's cycles, and log if that is due. Returns whether Lightning has nothing to act on."""
         pipeline, trainer = self.pipeline, self._trainer
         self.after_epoch()  # If a resume has skipped it.
         before, self._in_cycle, self._has_stepped = pipeline.frames, True, True
@@ -115,6 +122,7 @@ class TrainingRun:
         trainer.should_stop |= pipeline.finished or trainer.global_step == trainer.max_steps
         if due:
             self.report()
+        return not (due or trainer.should_stop or self._signals.received or self._optimization.is_busy)
 
     def after_epoch(self) -> None:
         """Step the schedulers that count epochs, if one is over."""

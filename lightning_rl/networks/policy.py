@@ -104,6 +104,10 @@ class Policy(nn.Module):
     def decide(self, inputs: Fields, behaviour: Behaviour) -> tuple[Step, Any, Fields]:
         """The step as networks read it, the actor's distribution if it made one, and `forward`'s result."""
         step, outputs, distribution = nest(inputs), {}, None
+        if behaviour == "random":
+            outputs = self._random(next(iter(inputs.values())), inputs.get(MASK))
+            if not self.state_size:
+                return step, None, outputs
         step["observation"] = self.normalizer(step)
         memory = inputs.get(STATE)
         if memory is not None and self.is_stateful:
@@ -111,8 +115,6 @@ class Policy(nn.Module):
             step |= known
         if self.trunk is not None:
             step["features"], memory = self.trunk(step, memory)
-        if behaviour == "random":
-            outputs = self._random(next(iter(inputs.values())), inputs.get(MASK))
         if self.is_stateful:
             return step, None, self._decide_with_state(step, memory, behaviour, outputs)
         if behaviour == "exploit":

@@ -18,6 +18,7 @@ from lightning_rl.update.tracing import Accesses
 
 # A value that changes within this many batches, that many times in a row, is not worth a new graph.
 _SHORT_LIFE, _MOST_SHORT_LIVES = 10, 3
+_MANY_NODES = 2500
 
 
 def require_compiler() -> None:
@@ -135,6 +136,11 @@ class Graph:
         options["shape_padding"] = False  # It times its choices on random numbers, unless they are cached.
         options["cpp.use_decompose_tanh"] = True  # Through exp: far faster, and within 1e-7.
         options["reorder_for_locality"] = False  # Torch 2.11 would change the order of random draws.
+        options["cpp.vec_isa_ok"] = (
+            True  # Trust the CPU's flags. Trying each would take a quarter of a minute.
+        )
+        # Optimising the code between the kernels takes far longer than it saves, once there is much of it.
+        options["cpp_wrapper_build_separate"] = len(module.graph.nodes) > _MANY_NODES
         with torch.no_grad(), torch.random.fork_rng(devices=list(gpus)):
             compiled = compile_graph(module, list(arguments), options)
         return CudaGraph(compiled, arguments, len(self._state)) if gpus else compiled

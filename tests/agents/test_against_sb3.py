@@ -1,6 +1,8 @@
 """Our losses and updates against those of Stable-Baselines3, for the same weights and batches."""
 
 import gymnasium as gym
+import lightning as L
+import numpy as np
 import pytest
 import stable_baselines3 as sb3
 import torch
@@ -181,3 +183,92 @@ def test_training_in_lockstep_gives_the_same_weights(cls, compile, monkeypatch):
         theirs.log_temperature.data = peer.log_ent_coef.data[0]
     assert (weights(theirs) - first).abs().max() > 0.05
     torch.testing.assert_close(weights(agent), weights(theirs), atol=1e-4, rtol=0)
+
+
+class Recorded(gym.Wrapper):
+    """Seeds each episode by its number, keeps float64 actions, and notes every step."""
+
+    def __init__(self, name):
+        super().__init__(gym.make(name, max_episode_steps=20))
+        self.action_space = gym.spaces.Box(-1, 1, self.action_space.shape, np.float64)
+        self.steps, self.ends = [], []
+
+    def reset(self, **_):
+        return self.env.reset(seed=len(self.ends))
+
+    def step(self, action):
+        observation, reward, terminated, truncated, _ = result = self.env.step(action)
+        self.steps.append([*action, *observation, reward])
+        self.ends += [terminated] * (terminated or truncated)
+        return result
+
+
+class Numbers:
+    """A stream of random numbers for each use, so that the order of the uses does not matter."""
+
+    def __init__(self, *, actor_first):
+        self.warm_up, self.acting, self.updates, self.rows = map(np.random.default_rng, range(4))
+        self.actor_first, self.pair = actor_first, []
+
+    def uniform(self, shape):
+        return self.warm_up.uniform(-1, 1, shape)
+
+    def normal(self, shape):
+        if shape[0] == 1:
+            return torch.from_numpy(self.acting.normal(size=shape))
+        self.pair = self.pair or list(torch.from_numpy(self.updates.normal(size=(2, *shape))))
+        return self.pair.pop(-1 if self.actor_first else 0)
+
+
+@pytest.fixture
+def in_float64(monkeypatch):
+    monkeypatch.setattr(torch.Tensor, "float", torch.Tensor.double)
+    torch.set_default_dtype(torch.float64)
+    yield
+    torch.set_default_dtype(torch.float32)
+
+
+@pytest.mark.usefixtures("in_float64")
+@pytest.mark.parametrize(("name", "cycle", "updates"), [("Hopper-v5", 1, 1), ("HalfCheetah-v5", 8, 4)])
+def test_the_whole_loop_of_sac_agrees(name, cycle, updates, monkeypatch):
+    """Each library acts, steps its own env, stores, samples and learns. They share only random numbers."""
+    pytest.importorskip("mujoco")
+    envs, frames, sizes = [Recorded(name) for _ in range(2)], 240, {"learning_starts": 80, "batch_size": 32}
+    theirs = {"train_freq": cycle, "gradient_steps": updates, "policy_kwargs": {"net_arch": [16, 16]}}
+    peer = sb3.SAC("MlpPolicy", envs[1], 1e-3, frames + 1, seed=0, **sizes, **theirs)
+    agent, twin = (
+        built(SAC(hidden=[16, 16], lr=1e-3), peer.observation_space, peer.action_space) for _ in range(2)
+    )
+    copy_networks(agent, peer)
+    first = weights(agent)
+
+    peer.actor.action_dist.epsilon = 0  # Within the logarithm that corrects for tanh. We use the exact form.
+    peer.env.buf_rews = peer.env.buf_rews.astype(float)
+    for array in ("actions", "rewards", "dones", "timeouts"):
+        setattr(peer.replay_buffer, array, getattr(peer.replay_buffer, array).astype(float))
+    with monkeypatch.context() as patch:
+        numbers = Numbers(actor_first=True)
+        patch.setattr(peer.action_space, "sample", lambda: numbers.uniform(peer.action_space.shape))
+        patch.setattr(torch.distributions.normal, "_standard_normal", lambda size, **_: numbers.normal(size))
+        patch.setattr(np.random, "randint", lambda low, high, size: numbers.rows.integers(low, high, size))
+        peer.learn(frames)
+
+    def share(trainer, _):
+        trainer.datamodule.buffer.rng = numbers.rows
+        patch.setattr(torch, "randn_like", lambda like: numbers.normal(like.shape))
+        patch.setattr(torch.Tensor, "uniform_", lambda x, *_: torch.tensor(numbers.uniform(x.shape)))
+
+    numbers = Numbers(actor_first=False)
+    options = {"callbacks": [L.pytorch.callbacks.LambdaCallback(on_train_epoch_start=share)]}
+    options |= {"precision": "64-true", "enable_checkpointing": False}
+    sizes |= {"frames_per_cycle": cycle, "updates_per_frame": updates / cycle}
+    with monkeypatch.context() as patch:
+        fit(agent, lambda: envs[0], frames, with_trainer=options, **sizes)
+
+    assert envs[0].ends == envs[1].ends and len(envs[0].ends) >= 12
+    assert set(envs[0].ends) == ({True, False} if name == "Hopper-v5" else {False})
+    np.testing.assert_allclose(envs[0].steps, envs[1].steps, atol=1e-8, rtol=0)
+    copy_networks(twin, peer)
+    twin.log_temperature.data = peer.log_ent_coef.data[0]
+    assert (weights(twin) - first).abs().max() > 0.05
+    torch.testing.assert_close(weights(agent), weights(twin), atol=1e-8, rtol=0)
