@@ -19,7 +19,7 @@ from typing import Any
 
 import gymnasium as gym
 import psutil
-from runners import FURTHER, RUNNERS
+from runners import APART, FURTHER, RUNNERS
 from workloads import SOLVED, WORKLOADS, Workload
 
 #: A turn lasts this many seconds and to the end of a cycle: too short for the machine's speed to drift.
@@ -86,7 +86,8 @@ def comparison(description: str | None, workloads: list[str], **numbers: float) 
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--core", type=int, default=max(os.sched_getaffinity(0)))
     parser.add_argument("--cache", help="the compilers' cache folder; a new, empty one if unset")
-    parser.add_argument("--sbx", default=sys.executable, help="the Python of a venv that has SBX")
+    for peer in APART:
+        parser.add_argument(f"--{peer}", default=sys.executable, help=f"the Python of a venv that has {peer}")
     parser.add_argument("--other", help="another checkout of this project, for the runners named so")
     for name, default in numbers.items():
         parser.add_argument(f"--{name}", type=float, default=default)
@@ -109,7 +110,7 @@ def started(options: Any, runner: str, workload: str, **job: Any) -> Iterator[Ca
     variables |= {"PYTHONPATH": options.other} if runner.endswith("other") else {}
     pipe, theirs = multiprocessing.Pipe()
     job |= {"runner": runner, "workload": workload, "device": options.device, "handle": theirs.fileno()}
-    command = [options.sbx if runner == "sbx" else sys.executable, __file__, json.dumps(job)]
+    command = [getattr(options, runner) if runner in APART else sys.executable, __file__, json.dumps(job)]
     with tempfile.TemporaryFile("w+") as log, pipe:
         with theirs:
             process = subprocess.Popen(

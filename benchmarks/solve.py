@@ -7,7 +7,8 @@ import statistics
 from typing import Any
 
 from measuring import Report, comparison, started
-from workloads import SOLVED
+from runners import can_run
+from workloads import SOLVED, WORKLOADS
 
 
 def solve(options: Any, runner: str, workload: str, seed: int) -> Report:
@@ -17,10 +18,9 @@ def solve(options: Any, runner: str, workload: str, seed: int) -> Report:
 
 def rows(options: Any, workload: str) -> str:
     lines, seeds = [], range(options.rounds)
-    rounds = [
-        {runner: solve(options, runner, workload, seed) for runner in options.runners} for seed in seeds
-    ]
-    for runner in options.runners:
+    runners = [runner for runner in options.runners if can_run(runner, WORKLOADS[workload])]
+    rounds = [{runner: solve(options, runner, workload, seed) for runner in runners} for seed in seeds]
+    for runner in runners:
         runs = [results[runner] for results in rounds]
         seconds, frames = ("; ".join(f"{run[key]:,.0f}" for run in runs) for key in ("age", "frames"))
         median = statistics.median(run["age"] for run in runs)

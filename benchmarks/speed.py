@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from measuring import Report, comparison, started
+from runners import can_run
 from workloads import WORKLOADS
 
 HEADER = """\
@@ -29,7 +30,7 @@ def product_limit() -> float:
 def one_round(options: Any, workload: str) -> dict[str, Report]:
     turns, totals = {}, {}
     with contextlib.ExitStack() as running:
-        for runner in options.runners:
+        for runner in (runner for runner in options.runners if can_run(runner, WORKLOADS[workload])):
             turns[runner] = running.enter_context(started(options, runner, workload))
             totals[runner] = {"startup": turns[runner]()["age"], "frames": 0.0, "seconds": 0.0}
         while True:
@@ -43,9 +44,10 @@ def one_round(options: Any, workload: str) -> dict[str, Report]:
 
 def rows(options: Any, workload: str, limit: float | None) -> str:
     lines, rounds = [], [one_round(options, workload) for _ in range(options.rounds)]
-    for runner in options.runners:
+    first = next(iter(rounds[0]))
+    for runner in rounds[0]:
         runs = [totals[runner] for totals in rounds]
-        ratios = [totals[runner]["fps"] / totals[options.runners[0]]["fps"] for totals in rounds]
+        ratios = [totals[runner]["fps"] / totals[first]["fps"] for totals in rounds]
         fps = statistics.median(run["fps"] for run in runs)
         cells = (
             f"{fps:,.0f}",

@@ -22,7 +22,7 @@ from torchrl import modules, objectives
 from torchrl.collectors import Collector
 from torchrl.data import LazyTensorStorage, TensorDictReplayBuffer
 from torchrl.envs import DoubleToFloat, GymEnv, SerialEnv, TransformedEnv
-from workloads import BUDGET, EPSILON, LEARNING_STARTS, LR, Workload
+from workloads import EPSILON, LEARNING_STARTS, LR, Workload
 
 OBSERVATION = ["observation"]
 
@@ -132,13 +132,13 @@ def train(w: Workload, clock: Callable[[int], None], device: str, compile: bool)
         env,
         policy,
         frames_per_batch=cycle,
-        total_frames=BUDGET // cycle * cycle,
+        total_frames=w.budget // cycle * cycle,
         init_random_frames=None if w.agent in ("PPO", "DQN") else LEARNING_STARTS,
         policy_device=device,
         compile_policy=compile,
         cudagraph_policy=compile and on_gpu,
     )
-    replay = TensorDictReplayBuffer(storage=LazyTensorStorage(BUDGET, device=device), batch_size=w.batch)
+    replay = TensorDictReplayBuffer(storage=LazyTensorStorage(device=device), batch_size=w.batch)
     for number, chunk in enumerate(collector, 1):
         if w.agent == "PPO":
             with torch.no_grad():

@@ -1,8 +1,7 @@
-"""The six speed workloads, in terms that every library shares."""
+"""The speed workloads, in terms that every library shares."""
 
 import dataclasses
 
-BUDGET = 1_000_000
 LEARNING_STARTS = 100
 LR = 1e-3
 # DQN is timed as in most of a run, when exploration has decayed and nearly every action is greedy.
@@ -16,7 +15,7 @@ class Workload:
     """`updates` minibatches of `batch` rows follow every `cycle` frames.
 
     Timing starts after `settle` frames, when warm-up and compilation are over, and lasts for whole
-    cycles.
+    cycles. If `peers` names any, no other library runs it.
     """
 
     agent: str
@@ -28,6 +27,8 @@ class Workload:
     settle: int
     envs: int = 1
     seed: int = 0
+    budget: int = 1_000_000
+    peers: tuple[str, ...] = ()
 
     @property
     def passes(self) -> int:
@@ -46,6 +47,10 @@ WORKLOADS = {
     "sac-pendulum": Workload("SAC", "Pendulum-v1", 64, 256, 1, 1, 150),
     "sac-halfcheetah": Workload("SAC", "HalfCheetah-v5", 256, 256, 1, 1, 150),
     "td3-halfcheetah": Workload("TD3", "HalfCheetah-v5", 256, 256, 1, 1, 150),
+    "sac-small": Workload("SAC", "Pendulum-v1", 64, 100, 1, 1, 150, peers=("sb3", "rltools")),
+    "ppo-torch": Workload(
+        "PPO", "CartPole-v1", 64, 1024, 8192, 32, 16384, 64, budget=10**8, peers=("rejax",)
+    ),
 }
 #: A workload is solved when its last ten training episodes average this return.
 SOLVED = {"ppo-cartpole": 475, "sac-pendulum": -200}

@@ -17,7 +17,7 @@ SECONDS = 0.05
 _BATCH_HOOKS = ("on_train_batch_start", "on_train_batch_end")
 _TRANSFER_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
 #: The modules whose batch hooks do the same whether they see each batch or only some.
-_INDIFFERENT = {
+INDIFFERENT = {
     "lightning_rl.loop.lifecycle",
     "lightning_rl.callbacks.progress",
     callbacks.RichProgressBar.__module__,
@@ -29,7 +29,7 @@ _INDIFFERENT = {
 
 def _watches(thing: object, base: type, hooks: tuple[str, ...]) -> bool:
     return any(
-        overrides(thing, base, hook) and getattr(getattr(thing, hook), "__module__", "") not in _INDIFFERENT
+        overrides(thing, base, hook) and getattr(getattr(thing, hook), "__module__", "") not in INDIFFERENT
         for hook in hooks
     )
 
