@@ -5,11 +5,12 @@ model:
     rssm: {class: RSSM, recurrent: 128, blocks: 2, hidden: 64, latents: 16, classes: 4}
     hidden: [64, 64]
     bins: 101
-    sequence_length: 32
+    sequence_length: 16
     horizon: 10
     gamma: 0.99
     lr: 1e-3
     lr_by_part: {actor: 3e-4}
+    compile: true
 data:
   env: dm_control/walker-walk-v0
   action_repeat: 2

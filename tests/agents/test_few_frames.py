@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
-from lightning.pytorch.loggers import TensorBoardLogger
+from lightning.pytorch.loggers import MLFlowLogger, TensorBoardLogger
 
 from lightning_rl import (
     DQN,
@@ -217,6 +217,19 @@ def test_dreamer_learns_from_pictures_and_films_what_it_expects():
     assert np.abs(real - imagined).mean() < 20
     (event,) = EventAccumulator(logger.log_dir).Reload().Images("imagined/image")
     assert (event.step, event.encoded_image_string) == (1000, path.read_bytes())
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore")  # MLflow's and SQLAlchemy's own.
+def test_mlflow_gets_the_film(tmp_path, monkeypatch):
+    monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
+    logger = MLFlowLogger("rl", tracking_uri=f"sqlite:///{(tmp_path / 'mlflow.db').as_posix()}")
+    agent, _, sizes = tiny("DreamerV3")
+    options = {"callbacks": [ImaginationRecorder(context=1)], "logger": logger, "enable_checkpointing": False}
+    fit(agent, lambda: toys.Picture((9, 8, 3)), 48, None, options, val_episodes=1, **sizes)
+    (film,) = logger.experiment.list_artifacts(logger.run_id, "videos")
+    assert film.path == "videos/imagined-image-48.gif"
+    assert film.file_size > 100
 
 
 def test_filming_leaves_training_alone():

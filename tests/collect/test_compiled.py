@@ -67,6 +67,7 @@ def chunks(agent, *callbacks, **env_kwargs):
 
     def keep(chunk):
         seen.append(chunk.clone())
+        seen[-1].setdefault("valid", torch.ones_like(chunk["next", "terminated"]))
         return chunk
 
     sizes = SIZES | {"env_kwargs": env_kwargs, "info_keys": ["gust"], "postproc": [keep]}
@@ -92,7 +93,7 @@ def test_it_collects_what_the_plain_collector_does():
 @pytest.mark.slow
 @pytest.mark.parametrize("mode", [AutoresetMode.SAME_STEP, AutoresetMode.NEXT_STEP])
 def test_it_follows_a_memory_and_a_call_that_changes_the_env(mode):
-    options = SMALL | {"epsilon": 0.5, "memory": {"class": "GRU", "size": 4}, "sequence_length": 4}
+    options = SMALL | {"epsilon": 0.5, "memory": "GRU", "sequence_length": 4}
     assert_alike(*(chunks(DQN(**options, compile=on), Windy(), mode=mode) for on in (True, False)))
 
 
