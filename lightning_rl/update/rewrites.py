@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lightning_rl.update import openblas
+
 aten = torch.ops.aten
 # A product with a side this short is a cheap loop that fuses with its neighbours.
 _THIN = 4
@@ -13,6 +15,8 @@ _THIN = 4
 _NARROW = 32
 # With more elements than this in a matrix, the order in which they are read matters more than fusion.
 _LARGE = 1 << 14
+# With fewer multiplications than this in a product, leaving the graph for NumPy costs too much.
+_HEAVY = 1 << 23
 
 
 def computed_once(*tensors: Tensor) -> tuple[Tensor, ...]:
@@ -54,6 +58,8 @@ def _product(left: Tensor, right: Tensor) -> Any:
         return _multiply(right.mT, left.mT).mT.contiguous()
     if rows == 1 and left.ndim == 3:  # Inductor would make a loop of it after all.
         return torch.stack([torch.mm(*pair) for pair in zip(left, right, strict=True)])
+    if left.numel() * columns >= _HEAVY and left.dtype == torch.float32 and openblas.is_faster():
+        return openblas.product(left, right)
     return NotImplemented
 
 

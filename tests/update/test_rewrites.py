@@ -7,6 +7,8 @@ import pytest
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
+from lightning_rl.update import openblas
+from lightning_rl.update.graph import Graph
 from lightning_rl.update.rewrites import REWRITES
 
 
@@ -40,3 +42,43 @@ def test_sums(shape):
         for dim, keepdim, values in itertools.product([0, 1, -1, (0, 1)], [False, True], layouts(*shape))
     }
     assert changed == {False, True}
+
+
+@pytest.mark.parametrize("copies", [[], [2]])
+def test_openblas_takes_every_layout(copies):
+    odd = torch.randn(*copies, 7, 18)[..., ::2], torch.randn(9).expand(*copies, 7, 9)
+    for left, right in itertools.product([*layouts(*copies, 7, 9), *odd], layouts(*copies, 9, 5)):
+        torch.testing.assert_close(openblas.product(left, right), (left.double() @ right.double()).float())
+    huge = torch.full((8, 8), 1e30)
+    assert openblas.product(huge, huge).isinf().all()  # And without a warning.
+
+
+def test_a_compiled_gradient_can_go_through_openblas(monkeypatch):
+    calls, matmul = [], openblas.np.matmul
+    monkeypatch.setattr(openblas, "is_faster", lambda: True)  # Any CPU can run it.
+    monkeypatch.setattr(openblas.np, "matmul", lambda *given, out: calls.append(matmul(*given, out=out)))
+    weight, x = torch.randn(2, 192, 160, requires_grad=True), torch.randn(2, 144, 192) / 14
+
+    def gradient(given):
+        loss = torch.bmm(given["x"], weight).sin().sum()
+        return {"gradient": torch.autograd.grad(loss, weight)[0]}
+
+    compiled = Graph(gradient)({"x": x})["gradient"]
+    exact = x.double().mT @ (x.double() @ weight.double()).cos()
+    torch.testing.assert_close(compiled, exact.float(), atol=1e-4, rtol=1e-4)
+    assert len(calls) == 2
+
+
+ZEN_3 = {"sse4a"}
+ZEN_4 = ZEN_3 | {"avx512_f"}
+ZEN_5 = ZEN_4 | {"avx_vnni"}
+
+
+@pytest.mark.skipif(not torch.backends.mkl.is_available(), reason="This torch has no MKL.")
+@pytest.mark.parametrize("flags", [ZEN_3, ZEN_4, ZEN_5, ZEN_5 - {"sse4a"}])
+@pytest.mark.parametrize("threads", [1, 2])
+def test_only_one_thread_of_zen_5_leaves_mkl(flags, threads, monkeypatch):
+    known = {name: name in flags for name in torch.cpu.get_capabilities()}
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: known)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
+    assert openblas.is_faster() == (flags == ZEN_5 and threads == 1)
