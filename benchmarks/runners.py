@@ -28,7 +28,7 @@ def ours(
 
     agent_class = getattr(lightning_rl, w.agent)
     # The clock, like a progress bar, need not see every batch. Another checkout may lack the module.
-    if unwatched := sys.modules.get("lightning_rl.loop.unwatched"):
+    if hook != "on_train_batch_end" and (unwatched := sys.modules.get("lightning_rl.loop.unwatched")):
         unwatched.INDIFFERENT.add(__name__)
 
     class Timed(L.Callback):
