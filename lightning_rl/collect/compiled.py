@@ -16,8 +16,6 @@ from lightning_rl.envs import wrappers
 from lightning_rl.envs.vector import Vector
 from lightning_rl.errors import ConfigError
 from lightning_rl.specs import Key
-from lightning_rl.update.graph import Graph
-from lightning_rl.update.tracing import Accesses
 
 _DRAWS = (torch.rand, torch.randn, torch.randint, torch.randperm)
 
@@ -31,11 +29,16 @@ class CompiledCollector(Collector):
 
     Its inputs are the row, the tensor attributes that the env's `step` replaces, and what `step` draws from
     generators of its own, which no graph can hold. A first trace finds the last two.
+
+    Args:
+        accelerate: Compiles a function, given it and the objects whose attributes it reads.
     """
 
     envs: Vector
 
-    def __init__(self, envs: Vector, acting: Acting) -> None:
+    def __init__(
+        self, envs: Vector, acting: Acting, accelerate: Callable[..., Callable[[Fields], Fields]]
+    ) -> None:
         if envs.device is None:
             raise ConfigError(
                 "compile=True: the env's metadata calls it traceable, but it returns no torch tensors."
@@ -44,7 +47,7 @@ class CompiledCollector(Collector):
         self._layers = list(wrappers.layers(envs.env))
         self._attributes: dict[Key, tuple[Any, str]] = {}
         self._draws: dict[Key, functools.partial[Tensor]] = {}
-        self._graph = Graph(self._step)
+        self._graph = accelerate(self._step, self._layers)
 
     @torch.no_grad()
     def collect(self, steps: int, random_steps: int = 0) -> Chunk:
@@ -85,8 +88,6 @@ class CompiledCollector(Collector):
     @contextlib.contextmanager
     def _as_pure(self, given: Fields, results: Fields) -> Iterator[None]:
         """Lend the env its attributes and draws from `given`, and put its new attributes in `results`."""
-        for layer in self._layers:
-            Accesses.enter(layer)
         for key, place in self._attributes.items():
             setattr(*place, given[key].clone())
         before = [dict(vars(layer)) for layer in self._layers]

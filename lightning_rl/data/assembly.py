@@ -172,7 +172,7 @@ def _source(
         and envs.env.metadata.get("traceable")
         and not acting.moves
     ):
-        return CompiledCollector(envs, acting)
+        return CompiledCollector(envs, acting, Graph)
     return Collector(envs, acting)
 
 

@@ -40,12 +40,15 @@ class Graph:
     Python values are frozen, and checked only after `doubt`: if one has changed, the function is
     traced again. Every call must bring the keys, shapes and dtypes of the first. Random numbers come
     from the same generator as in eager mode.
+
+    Args:
+        owners: Objects other than modules whose attributes the function reads.
     """
 
     _doubts = 0
 
-    def __init__(self, function: Callable[[Fields], Fields]) -> None:
-        self._function = function
+    def __init__(self, function: Callable[[Fields], Fields], owners: Sequence[object] = ()) -> None:
+        self._function, self._owners = function, owners
         self._run: Callable[..., Sequence[Tensor]] | None = None
         self._state: list[Tensor] = []
         self._watched: list[Tensor] = []
@@ -103,6 +106,8 @@ class Graph:
         def traced(*tensors: Tensor) -> list[Tensor]:
             given = dict(zip(inputs, tensors, strict=True))
             with _LeavingState(), _NoRebinding(), accesses.recording():
+                for owner in self._owners:
+                    accesses.follow(owner, "", None)
                 outputs = self._function(dict(given))
             self._kept = [key for key, value in outputs.items() if value is given.get(key)]
             self._made = [key for key in outputs if key not in self._kept]
@@ -136,9 +141,7 @@ class Graph:
         options["shape_padding"] = False  # It times its choices on random numbers, unless they are cached.
         options["cpp.use_decompose_tanh"] = True  # Through exp: far faster, and within 1e-7.
         options["reorder_for_locality"] = False  # Torch 2.11 would change the order of random draws.
-        options["cpp.vec_isa_ok"] = (
-            True  # Trust the CPU's flags. Trying each would take a quarter of a minute.
-        )
+        options["cpp.vec_isa_ok"] = True  # Trust the CPU's flags. Trying each takes seconds.
         # Optimising the code between the kernels takes far longer than it saves, once there is much of it.
         options["cpp_wrapper_build_separate"] = len(module.graph.nodes) > _MANY_NODES
         with torch.no_grad(), torch.random.fork_rng(devices=list(gpus)):
