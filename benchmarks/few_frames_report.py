@@ -44,8 +44,11 @@ def table(runs: Runs) -> str:
 
 
 def plot(runs: Runs, path: pathlib.Path) -> None:
-    figure, axes = plt.subplots(2, len(TASKS), figsize=(13, 6), sharey="col", layout="constrained")
-    for task, (by_frames, by_time) in zip(TASKS, axes.T, strict=True):
+    tasks = [task for task in TASKS if any(runs[agent, task, "val"] for agent in AGENTS)]
+    figure, axes = plt.subplots(
+        2, len(tasks), figsize=(12, 6), sharey="col", squeeze=False, layout="constrained"
+    )
+    for task, (by_frames, by_time) in zip(tasks, axes.T, strict=True):
         by_frames.set(title=task, xlabel="Decisions, thousands")
         by_time.set(xlabel="Minutes of one core")
         for index, agent in enumerate(AGENTS):

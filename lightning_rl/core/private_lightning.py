@@ -46,9 +46,12 @@ def pass_to_next_batch(trainer: Trainer) -> bool:
     return True
 
 
-def saves_by_steps(callback: object) -> bool:
-    """Whether it is a `ModelCheckpoint` with `every_n_train_steps`."""
-    return isinstance(callback, ModelCheckpoint) and callback._every_n_train_steps > 0
+def saves_often(callback: object) -> bool:
+    """Whether it is a `ModelCheckpoint` that counts steps, or whose interval is under a second."""
+    if not isinstance(callback, ModelCheckpoint):
+        return False
+    interval = callback._train_time_interval
+    return callback._every_n_train_steps > 0 or (interval is not None and interval.total_seconds() < 1)
 
 
 def set_logger_step(trainer: Trainer, frames: int) -> None:

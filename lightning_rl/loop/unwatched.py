@@ -47,7 +47,7 @@ def is_watched(trainer: Any) -> bool:
         )
         or _watches(trainer.datamodule, LightningDataModule, _TRANSFER_HOOKS)
         or any(_watches(callback, Callback, _BATCH_HOOKS) for callback in trainer.callbacks)
-        or any(map(private_lightning.saves_by_steps, trainer.callbacks))
+        or any(map(private_lightning.saves_often, trainer.callbacks))
     )
 
 
