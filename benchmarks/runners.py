@@ -27,7 +27,8 @@ def ours(
     import lightning_rl
 
     agent_class = getattr(lightning_rl, w.agent)
-    # The clock, like a progress bar, need not see every batch. Another checkout may lack the module.
+    # The clock, like a progress bar, need not see every batch. That would go for this file's empty hook too,
+    # whose cost is to be measured. Another checkout may lack the module.
     if hook != "on_train_batch_end" and (unwatched := sys.modules.get("lightning_rl.loop.unwatched")):
         unwatched.INDIFFERENT.add(__name__)
 
