@@ -1,4 +1,4 @@
-"""Learning curves of five agents over 100,000 simulator steps. `few_frames_report.py` draws them.
+"""Learning curves of six agents from few frames. `few_frames_report.py` draws them.
 
 Each run adds its rows to a CSV file as it ends, and a run that the file holds is not made again, so the
 table can be filled over days. Options that this script does not know go to the agent, as in
@@ -32,10 +32,21 @@ AGENTS = {
     "dreamerv3": "--preset=dreamerv3-dmc",
     "sac": f"--model=SAC {_SHARED}",
     "crossq": f"--preset=crossq-pendulum {_SHARED}",
+    "dqn": f"--model=DQN --model.n_step=3 --data.updates_per_frame=0.5 {_SHARED}",
 }
-TASKS = {
-    name: f"--data.env=dm_control/{name}-v0" for name in ("cartpole-swingup", "cheetah-run", "walker-walk")
-} | {"HalfCheetah": "--data.env=HalfCheetah-v5 --data.action_repeat=1 --data.total_frames=100000"}
+SUITE = ("cartpole-swingup", "cheetah-run", "walker-walk")
+TASKS = {name: f"--data.env=dm_control/{name}-v0" for name in SUITE}
+TASKS["HalfCheetah"] = "--data.env=HalfCheetah-v5 --data.action_repeat=1 --data.total_frames=100000"
+# It needs the package minatar. As bytes, its booleans count as a picture.
+TASKS["Breakout"] = (
+    "--data.env=minatar.gym.BaseEnv --data.env_kwargs.game=breakout "
+    "--data.env_kwargs.use_minimal_action_set=true "
+    '--data.wrappers=[{"class":"DtypeObservation","dtype":"uint8"}] '
+    "--data.action_repeat=1 --data.val_episodes=20 --data.test_episodes=100"
+)
+#: The tasks of each agent, unless `--tasks` names them.
+USUAL = dict.fromkeys(("xqc", "sac", "crossq"), (*SUITE, "HalfCheetah"))
+USUAL |= {"tdmpc2": SUITE, "dreamerv3": (*SUITE, "Breakout"), "dqn": ("Breakout",)}
 
 
 def cpu_seconds() -> float:
@@ -80,7 +91,7 @@ def read(path: pathlib.Path) -> list[dict[str, str]]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("--agents", nargs="+", choices=AGENTS, default=list(AGENTS))
-    parser.add_argument("--tasks", nargs="+", choices=TASKS, default=list(TASKS))
+    parser.add_argument("--tasks", nargs="+", choices=TASKS)
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
     parser.add_argument("--label", help="follows the agent's name in the results")
     parser.add_argument("--results", type=pathlib.Path, default=RESULTS)
@@ -88,7 +99,8 @@ def main() -> None:
     if extra and not options.label:
         parser.error(f"{extra[0]} changes the agent, so its results need a --label.")
     torch.set_num_threads(1)
-    for seed, agent, task in itertools.product(options.seeds, options.agents, options.tasks):
+    pairs = [(agent, task) for agent in options.agents for task in options.tasks or USUAL[agent]]
+    for seed, (agent, task) in itertools.product(options.seeds, pairs):
         key = (f"{agent} {options.label}" if options.label else agent, task, str(seed))
         if any(key == (row["agent"], row["task"], row["seed"]) for row in read(options.results)):
             continue

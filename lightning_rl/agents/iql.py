@@ -83,9 +83,8 @@ class IQL(RLModule):
 
     def value_loss(self, batch: TensorDict) -> Loss:
         """V(s) towards an upper expectile of Q'(s, a)."""
-        return weighted_mean(
-            expectile_error(self.advantage(batch), self.expectile), batch.get("weight", None)
-        ), {}
+        error = expectile_error(self.advantage(batch), self.expectile)
+        return weighted_mean(error, batch.get("weight", None)), {}
 
     def actor_loss(self, batch: TensorDict) -> Loss:
         """-exp(beta A) log pi(a | s)."""

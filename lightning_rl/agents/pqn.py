@@ -52,10 +52,8 @@ class PQN(RLModule):
         # G = r + gamma ((1 - lambda) max Q' + lambda G') is max Q plus its generalised advantage.
         rows, shape = self.prepare(chunk.flatten(0, 1)), chunk["next", "reward"].shape
         best, next_value = (self.actor(step).logits.amax(-1).view(shape) for step in (rows, rows["next"]))
-        reward, ends = (
-            rows["next", "reward"].view(shape),
-            (chunk["next", "terminated"], chunk["next", "done"]),
-        )
+        reward = rows["next", "reward"].view(shape)
+        ends = chunk["next", "terminated"], chunk["next", "done"]
         chunk["value_target"] = best + gae(reward, best, next_value, *ends, self.gamma, self.q_lambda)
         return chunk
 

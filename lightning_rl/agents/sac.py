@@ -130,10 +130,8 @@ class SAC(RLModule):
         temperature, entropy = self.log_temperature.detach().exp(), -log_prob.detach()
         surplus = entropy - self.wanted_entropy(batch)
         loss = temperature * log_prob - value + self.log_temperature * surplus
-        return weighted_mean(loss, batch.get("weight", None)), {
-            "entropy": entropy,
-            "temperature": temperature,
-        }
+        metrics = {"entropy": entropy, "temperature": temperature}
+        return weighted_mean(loss, batch.get("weight", None)), metrics
 
     def _choose(self, policy: Any) -> tuple[Tensor, Tensor]:
         """A sampled action and its log-probability; if Discrete, all probabilities and their mean."""

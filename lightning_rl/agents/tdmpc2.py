@@ -91,11 +91,8 @@ class TDMPC2(RLModule):
         self.horizon, self.latent = check_int("horizon", horizon), check_int("latent", latent)
         self.encoder_hidden, self.critics = encoder_hidden, check_int("critics", critics, 2)
         self.make_planner = None if planner is None else resolve_component("planner", planner, nn.Module)
-        self.head, self.tau, self.rho = (
-            TwoHot(bins),
-            check_range("tau", tau, 0, 1),
-            check_range("rho", rho, 0, 1),
-        )
+        self.head = TwoHot(bins)
+        self.tau, self.rho = check_range("tau", tau, 0, 1), check_range("rho", rho, 0, 1)
         self.consistency_coef = check_range("consistency_coef", consistency_coef, 0)
         self.reward_coef = check_range("reward_coef", reward_coef, 0)
         self.value_coef = check_range("value_coef", value_coef, 0)

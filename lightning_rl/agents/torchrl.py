@@ -1,6 +1,7 @@
 """Any TorchRL loss as an agent."""
 
 import dataclasses
+import warnings
 from typing import Any
 
 from tensordict import TensorDict
@@ -67,8 +68,17 @@ class _Updater:
 class TorchRLModule(RLModule):
     """Trains a TorchRL loss. A subclass defines `make`, and sets `on_policy` if it is.
 
-    The networks are the subclass's own, so the arguments that shape ours have no effect.
+    The networks are the subclass's own, so the arguments that shape ours have no effect, and warn.
     """
+
+    def __init__(self, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        shaping = {"hidden", "activation", "network", "critic_network", "critic_keys"}
+        if not (kwargs.get("share_encoder") or kwargs.get("memory")):
+            shaping |= {"encoders", "actor_keys"}
+        if unused := ", ".join(name for name in kwargs if name in shaping and self.sets(name)):
+            agent = type(self).__name__
+            warnings.warn(f"{agent} builds its networks in make, which is not given {unused}.", stacklevel=2)
 
     def make(self, spec: EnvSpec) -> TorchRLParts:
         """Build the loss and its policy for an env."""

@@ -144,9 +144,8 @@ class Origin:
             stored = tuple(dict.fromkeys((*settings.info_keys, *summed)))
             logged = tuple(dict.fromkeys((*stored, *settings.info_metrics)))
             factory.wanted = Wanted(bool(needs and needs.global_state), stored, logged)
-            if isinstance(
-                factory.kept, TeamEnv
-            ):  # The user's object is wrapped anew, for what is wanted now.
+            # The user's object is wrapped anew, for what is wanted now.
+            if isinstance(factory.kept, TeamEnv):
                 factory.kept = None
         if self.factory is None:
             return settings.num_envs

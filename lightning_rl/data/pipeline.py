@@ -32,7 +32,7 @@ _ENV = "The env"
 
 
 class Pipeline:
-    """Owns the one door into the buffer, and counts the frames and the updates that they pay for.
+    """Is the only way into the buffer, and counts the frames and the updates that they pay for.
 
     Attributes:
         frames: Real env transitions so far, over all ranks.
@@ -70,9 +70,8 @@ class Pipeline:
         self._statistics = EpisodeStatistics(
             column_names(settings.info_keys, settings.info_metrics), ranks.group
         )
-        self._has_metrics = bool(
-            settings.info_metrics or settings.asynchronous
-        )  # Saved chunks may hold some.
+        # An asynchronous run's saved chunks may hold metrics that it no longer asks for.
+        self._has_metrics = bool(settings.info_metrics or settings.asynchronous)
         self._ended: list[np.ndarray] = []
 
     @property

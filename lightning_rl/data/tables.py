@@ -146,14 +146,10 @@ class Table:
             "skiprows": self._header,
             "names": range(surplus + 1),
             "header": None,
-        }
-        options |= {
             "index_col": False,
             "skip_blank_lines": False,
             "skipinitialspace": True,
             "low_memory": False,
-        }
-        options |= {
             "keep_default_na": False,
             "na_values": [""],
             "dtype": {places[name]: str for name in text},

@@ -79,8 +79,8 @@ class SerialEnvs(LocalEnvs):
 
     def state_dict(self) -> list[dict[str, Any]]:
         return [
-            history.state_dict() | {"inputs": {k: self.row[k][i, ...].copy() for k in self._inputs}}
-            for i, history in enumerate(self._snapshots)
+            snapshot.state_dict() | {"inputs": {k: self.row[k][i, ...].copy() for k in self._inputs}}
+            for i, snapshot in enumerate(self._snapshots)
         ]
 
     def restore(self, states: list[dict[str, Any]], seeds: Sequence[int]) -> np.ndarray:
@@ -98,35 +98,35 @@ class SerialEnvs(LocalEnvs):
         return lost
 
     def _rewind(self, i: int, state: dict[str, Any], catch_up: Callable[[int], None]) -> bool:
-        history = self._snapshots[i]
-        if not (history.can_replay(state) and self._replay(i, state, catch_up)):
-            if not history.can_load(state):
+        snapshot = self._snapshots[i]
+        if not (snapshot.can_replay(state) and self._replay(i, state, catch_up)):
+            if not snapshot.can_load(state):
                 return False
             catch_up(0)
             self._reset(i, state["seed"])
-            history.forget()
+            snapshot.forget()
         catch_up(0)
-        history.load(state)
+        snapshot.load(state)
         for key, value in state["inputs"].items():
             self.row[key][i] = value
         return True
 
     def _replay(self, i: int, state: dict[str, Any], catch_up: Callable[[int], None]) -> bool:
-        history = self._snapshots[i]
-        steps = list(history.actions(state))
+        snapshot = self._snapshots[i]
+        steps = list(snapshot.actions(state))
         if state["generator"]:
             self._reset(i, state["seed"])
         catch_up(len(steps) + 1)
-        history.rewind(state)
+        snapshot.rewind(state)
         self._reset(i, None if state["generator"] else state["seed"])
         for taken, actions in enumerate(steps):
             catch_up(len(steps) - taken)
-            history.record(actions, 0)
+            snapshot.record(actions, 0)
             self._step(i, self._cast.one(self._cast(actions), 0))
             if self._done[i]:
                 return False
         # A wrapper's own state, which is yet to be loaded, may have shaped the observation.
-        return history.can_load(state) or all(
+        return snapshot.can_load(state) or all(
             np.array_equal(self.row[key][i], value) for key, value in state["inputs"].items()
         )
 

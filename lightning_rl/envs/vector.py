@@ -145,11 +145,11 @@ class Vector(LocalEnvs):
         return np.full(self.num_envs, not restored)
 
     def _rewind(self, state: dict[str, Any], catch_up: Callable[[int], None]) -> bool:
-        history, row = self._snapshot, {key: torch.as_tensor(value) for key, value in self.row.items()}
-        if history.can_replay(state):
-            steps = list(history.actions(state))
+        snapshot, row = self._snapshot, {key: torch.as_tensor(value) for key, value in self.row.items()}
+        if snapshot.can_replay(state):
+            steps = list(snapshot.actions(state))
             catch_up(len(steps) + 1)
-            history.rewind(state)
+            snapshot.rewind(state)
             self.reset(state["seed"])
             for taken, actions in enumerate(steps):
                 catch_up(len(steps) - taken)
@@ -157,16 +157,16 @@ class Vector(LocalEnvs):
                     row[key].copy_(torch.as_tensor(value[0]))
                 self.step()
             is_same = all(torch.equal(row[key].cpu(), state["row"][key]) for key in self._inputs)
-            if not (is_same or history.can_load(state)):
+            if not (is_same or snapshot.can_load(state)):
                 return False
-        elif history.can_load(state):
+        elif snapshot.can_load(state):
             catch_up(0)
             self.reset(state["seed"])
-            history.forget()
+            snapshot.forget()
         else:
             return False
         catch_up(0)
-        history.load(state)
+        snapshot.load(state)
         for key in row.keys() & state["row"].keys():
             row[key].copy_(state["row"][key])
         return True

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 
 def build(agent: "RLModule", spec: EnvSpec, architecture: Architecture) -> None:
-    """Give an agent its `policy`, and any `team`."""
+    """Give an agent its `policy`, and any `role_team`."""
     agent.role_team = None
     if spec.team:
         _build_team(agent, spec.team, architecture)

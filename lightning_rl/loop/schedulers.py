@@ -52,10 +52,8 @@ class Schedulers:
                 self._stepped.add(config.scheduler)
 
     def _is_manual(self, index: int, config: LRSchedulerConfig) -> bool:
-        scheduler = config.scheduler
-        if index not in self._manual and self._positions.get(scheduler, _position(config)) != _position(
-            config
-        ):
+        scheduler, position = config.scheduler, _position(config)
+        if index not in self._manual and self._positions.get(scheduler, position) != position:
             self._manual.append(index)
             if scheduler in self._stepped:
                 rank_zero_warn(

@@ -144,9 +144,8 @@ class TwoHot(CriticHead):
         if not self.unbiased:
             return symexp((chances * self.bins).sum(-1))
         # Opposite bins first. They are huge, and would otherwise drown the rest in rounding errors.
-        return ((chances[..., middle + 1 :] - chances[..., :middle].flip(-1)) * self.bins[middle + 1 :]).sum(
-            -1
-        )
+        surplus = chances[..., middle + 1 :] - chances[..., :middle].flip(-1)
+        return (surplus * self.bins[middle + 1 :]).sum(-1)
 
     def target(self, reward: Tensor, discount: Tensor, following: Tensor) -> Tensor:
         return reward + discount * self.value(following).amin(0)[..., None]

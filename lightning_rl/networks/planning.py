@@ -44,14 +44,10 @@ class MPPI(WithConstants):
         super().__init__()
         self._counts = [check_int("proposals", proposals)]
         self._counts += [check_int("samples", samples)] * check_int("iterations", iterations)
-        self.elites, self.temperature = (
-            check_int("elites", elites),
-            check_range("temperature", temperature, 0),
-        )
-        self.min_std, self.max_std = (
-            check_range("min_std", min_std, 0),
-            check_range("max_std", max_std, min_std),
-        )
+        self.elites = check_int("elites", elites)
+        self.temperature = check_range("temperature", temperature, 0)
+        self.min_std = check_range("min_std", min_std, 0)
+        self.max_std = check_range("max_std", max_std, min_std)
         if self.elites > sum(self._counts[:2]):
             raise ConfigError(
                 f"planner: elites is {elites}, but there are only {sum(self._counts[:2])} plans."

@@ -229,9 +229,8 @@ class Guard:
             if (table := next((table for table in tables if name in table), None)) is None:
                 if isinstance(value := getattr(owner, name, _ABSENT), _PLAIN):
                     self._computed.append((owner, name, value))
-            elif not (
-                name.startswith("_") and isinstance(table[name], dict)
-            ):  # Torch's own are never replaced.
+            # Torch's own dictionaries are never replaced.
+            elif not (name.startswith("_") and isinstance(table[name], dict)):
                 self._tables.append(table)
                 self._keys.append(name)
         self._values = list(map(dict.get, self._tables, self._keys))

@@ -39,6 +39,18 @@ def test_learns_resumes_and_reloads(cls, continuous, sizes):
     assert score(cls(lr=5e-3), lambda: toys.Match(continuous), 500, **sizes | {"batch_size": 32}) > 0.7
 
 
+@pytest.mark.filterwarnings("error")
+def test_arguments_for_our_networks_warn_by_name():
+    class Sized(TorchRLSAC):
+        def __init__(self, hidden=(8,), **kwargs):
+            super().__init__(**kwargs)
+
+    Sized(hidden=[4], activation="ReLU", lr=1e-2)
+    TorchRLSAC(share_encoder=True, actor_keys=["a"])
+    with pytest.warns(UserWarning, match="TorchRLSAC builds .* not given hidden, actor_keys"):
+        TorchRLSAC(hidden=[4], actor_keys=["a"])
+
+
 def test_their_modules_as_postproc_steps():
     key = ("next", "reward")
     steps = [TensorDictModule(lambda reward: reward + 1, [key], [key]), RewardScaling(0, 3, in_keys=[key])]
