@@ -35,8 +35,8 @@ def table(runs: Runs) -> str:
         for task in TASKS:
             tests = [points[0] for points in runs[agent, task, "test"].values()]
             published = PUBLISHED.get(agent, {}).get(task)
-            each = "; ".join(f"{score:,.0f}" for _, _, score in tests)
-            cells.append(f"{each} ({published:,})".strip() if published else each)
+            each = ", ".join(f"{score:.{int(task == 'Breakout')}f}" for _, _, score in tests)
+            cells.append(f"{each} ({published})".strip() if published else each)
             minutes += [seconds / 60 for _, seconds, _ in tests if task != "HalfCheetah"]
         if minutes:
             lines.append(f"| {agent} | {' | '.join(cells)} | {statistics.median(minutes):.0f} |")
@@ -46,7 +46,7 @@ def table(runs: Runs) -> str:
 def plot(runs: Runs, path: pathlib.Path) -> None:
     tasks = [task for task in TASKS if any(runs[agent, task, "val"] for agent in AGENTS)]
     figure, axes = plt.subplots(
-        2, len(tasks), figsize=(12, 6), sharey="col", squeeze=False, layout="constrained"
+        2, len(tasks), figsize=(15, 6), sharey="col", squeeze=False, layout="constrained"
     )
     for task, (by_frames, by_time) in zip(tasks, axes.T, strict=True):
         by_frames.set(title=task, xlabel="Decisions, thousands")
@@ -65,7 +65,7 @@ def plot(runs: Runs, path: pathlib.Path) -> None:
     lines = [plt.Line2D([], [], color=f"C{index}", label=agent) for index, agent in enumerate(AGENTS)]
     mark = plt.Line2D([], [], color="gray", marker="<", ls="", label="published, at full size")
     figure.legend(handles=[*lines, mark], loc="outside lower center", ncols=len(AGENTS) + 1, frameon=False)
-    figure.savefig(path, dpi=90)
+    figure.savefig(path, dpi=80)
 
 
 def main() -> None:

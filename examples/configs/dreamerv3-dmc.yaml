@@ -4,6 +4,7 @@ model:
   init_args:
     rssm: {class: RSSM, recurrent: 128, blocks: 2, hidden: 64, latents: 16, classes: 4}
     hidden: [64, 64]
+    channels: 8
     bins: 101
     sequence_length: 16
     horizon: 10
