@@ -3,7 +3,6 @@
 import argparse
 import collections
 import pathlib
-import statistics
 
 import matplotlib.pyplot as plt
 import numpy as np
@@ -37,9 +36,9 @@ def table(runs: Runs) -> str:
             published = PUBLISHED.get(agent, {}).get(task)
             each = ", ".join(f"{score:.{int(task == 'Breakout')}f}" for _, _, score in tests)
             cells.append(f"{each} ({published})".strip() if published else each)
-            minutes += [seconds / 60 for _, seconds, _ in tests if task != "HalfCheetah"]
+            minutes += [seconds / 60 for _, seconds, _ in tests]
         if minutes:
-            lines.append(f"| {agent} | {' | '.join(cells)} | {statistics.median(minutes):.0f} |")
+            lines.append(f"| {agent} | {' | '.join(cells)} | {min(minutes):.0f} to {max(minutes):.0f} |")
     return "\n".join(lines)
 
 
