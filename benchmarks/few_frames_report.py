@@ -38,7 +38,8 @@ def table(runs: Runs) -> str:
             cells.append(f"{each} ({published})".strip() if published else each)
             minutes += [seconds / 60 for _, seconds, _ in tests]
         if minutes:
-            lines.append(f"| {agent} | {' | '.join(cells)} | {min(minutes):.0f} to {max(minutes):.0f} |")
+            span = " to ".join(map(str, sorted({round(min(minutes)), round(max(minutes))})))
+            lines.append(f"| {agent} | {' | '.join(cells)} | {span} |")
     return "\n".join(lines)
 
 
