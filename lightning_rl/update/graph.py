@@ -3,6 +3,7 @@
 import os
 import shutil
 import sys
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -127,6 +128,8 @@ class Graph:
                 "compile=True cannot follow code that branches on a tensor's value, or whose shapes "
                 "depend on one. Use torch.where and masks there, or set compile=False."
             ) from error
+        values = [node.meta.get("val") for node in trace.graph.nodes if node.users]
+        uses_cpu = any(isinstance(value, Tensor) and value.is_cpu for value in values)
         module, self._captured, used = _lift(trace)
         self._state = [tensor.detach() for tensor in self._captured]
         self._guard, self._checked, self._age = accesses.guard(), Graph._doubts, 0
@@ -144,9 +147,17 @@ class Graph:
         options["cpp.vec_isa_ok"] = True  # Trust the CPU's flags. Trying each takes seconds.
         # Optimising the code between the kernels takes far longer than it saves, once there is much of it.
         options["cpp_wrapper_build_separate"] = len(module.graph.nodes) > _MANY_NODES
+        if gpus:  # Kernels that are chosen by timing them would sum in another order in a resumed run.
+            options |= {"deterministic": True, "triton.autotune_pointwise": False}
         with torch.no_grad(), torch.random.fork_rng(devices=list(gpus)):
             compiled = compile_graph(module, list(arguments), options)
-        return CudaGraph(compiled, arguments, len(self._state)) if gpus else compiled
+        if gpus and uses_cpu:  # A replay would leave out what the CPU does.
+            warnings.warn(
+                "compile=True: the compiled code uses a tensor on the CPU, so it runs more slowly, without a "
+                "CUDA graph. Keep constants and lists of indices in buffers.",
+                stacklevel=1,
+            )
+        return CudaGraph(compiled, arguments, len(self._state)) if gpus and not uses_cpu else compiled
 
 
 def _storage(tensor: Tensor) -> int:

@@ -1,4 +1,4 @@
-"""What runs on the stand-in accelerator: `python -m tests.devices.job RULES CASE...`.
+"""Whole jobs on an accelerator. `python -m tests.devices.job RULES CASE...` runs them on the stand-in.
 
 A case is an agent's name, `extras`, `team:CASE`, or in JSON a row of the matrix after its number.
 Each that passes is printed.
@@ -33,7 +33,7 @@ def whole_job(make, env, sizes, on_device):
     assert digest(run(max_steps=48 // sizes["frames_per_cycle"])[0]) != whole
     agent, data, fitted = run("a.ckpt")
     assert digest(agent) == whole == digest(type(agent).load_from_checkpoint("a.ckpt"))
-    assert fitted.strategy.root_device.type == "standin"
+    assert fitted.strategy.root_device.type != "cpu"
     assert fitted.callback_metrics["val/length"] > 0
     assert fitted.test(agent, data, verbose=False)[0]["test/length"] > 0
     seen = data.buffer.sample(3)["observation"].cpu()
@@ -52,14 +52,18 @@ def one_agent(name, on_device):
 
 
 class Resident(tensor_env.Homing):
-    """An env whose tensors live on the stand-in."""
+    """An env whose tensors live on an accelerator."""
+
+    def __init__(self, home):
+        super().__init__(4)
+        self.home = home
 
     def reset(self, **options):
-        return super().reset(**options)[0].to("standin"), {}
+        return super().reset(**options)[0].to(self.home), {}
 
     def step(self, actions):
-        assert actions.device.type == "standin"
-        return tree_map(lambda tensor: tensor.to("standin"), super().step(actions.cpu()))
+        assert actions.device.type == self.home
+        return tree_map(lambda tensor: tensor.to(self.home), super().step(actions.cpu()))
 
 
 def extras(on_device):
@@ -68,7 +72,8 @@ def extras(on_device):
         whole_job(lambda: PPO(**SMALL), "FrozenLake-v1", ROLLOUT | place, on_device)
         sizes = REPLAY | place | {"priority_alpha": 0.5}
         whole_job(lambda: DQN(n_step=2, **SMALL), "CartPole-v1", sizes, on_device)
-    whole_job(lambda: SAC(n_step=2, **SMALL), lambda: Resident(4), REPLAY | there, on_device)
+    home = trainer(**on_device()).strategy.root_device.type
+    whole_job(lambda: SAC(n_step=2, **SMALL), lambda: Resident(home), REPLAY | there, on_device)
     wide = spaces.Box(-1, 1, (2,), "float64")
     whole_job(lambda: SAC(**SMALL), lambda: toys.Any(wide, wide), REPLAY | there, on_device)
 

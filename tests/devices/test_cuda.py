@@ -1,11 +1,15 @@
+import os
+
 import pytest
 import torch
 
 from examples import tensor_env
-from lightning_rl import PPO, SAC
-from tests.helpers import AGENTS, digest, fit, tiny, weights
+from lightning_rl import PPO, SAC, RLModule
+from lightning_rl.update.graph import Graph
+from tests.devices import job
+from tests.helpers import AGENTS, digest, fit, python, tiny, weights
 
-pytestmark = pytest.mark.cuda
+pytestmark = [pytest.mark.cuda, pytest.mark.filterwarnings("ignore:An evaluation episode was cut off")]
 every_agent = pytest.mark.parametrize("name", AGENTS)
 GPU = {"accelerator": "cuda", "devices": 1}
 
@@ -19,6 +23,21 @@ def test_trains(name, precision, place):
     _, trainer = fit(agent, env, 160, None, GPU | {"precision": precision}, **options)
     assert next(iter(trainer.optimizers[0].state.values()))["step"] > 0
     assert all(parameter.isfinite().all() for parameter in agent.parameters())
+
+
+@every_agent
+def test_validates_resumes_tests_and_predicts(name):
+    job.one_agent(name, lambda: GPU)
+
+
+def test_discrete_observations_priorities_and_hooks():
+    job.extras(lambda: GPU)
+
+
+@pytest.mark.parametrize("case", ["mappo", "qmix", "self-play", "unlike-players", "compiled"])
+def test_several_agents(case):
+    pytest.importorskip("pettingzoo")
+    job.one_team(case, lambda ranks: GPU)
 
 
 @every_agent
@@ -43,6 +62,22 @@ def test_graph_replay_equals_eager(name, place):
     assert torch.allclose(run(True), run(False), atol=1e-3)
 
 
+def test_a_graph_follows_a_tensor_on_the_cpu():
+    factor, inputs = torch.tensor(2.0), {("x",): torch.ones(3, device="cuda")}
+    graph = Graph(lambda given: {("y",): given["x",] * factor.add_(1)})
+    with pytest.warns(UserWarning, match="without a CUDA graph"):
+        assert [graph(inputs)["y",].sum().item() for _ in range(2)] == [9, 12]
+
+
+def test_a_graph_follows_a_tensor_to_new_memory():
+    factor, inputs = torch.tensor(2.0, device="cuda"), {("x",): torch.ones(3, device="cuda")}
+    graph = Graph(lambda given: {("y",): given["x",] * factor})
+    first = graph(inputs)["y",]
+    factor.data = factor + 1
+    Graph.doubt()
+    assert (graph(inputs)["y",].sum().item(), first.sum().item()) == (9, 6)
+
+
 @pytest.mark.parametrize("compile", [False, True])
 @pytest.mark.parametrize("name", ["PPO", "SAC", "TD3", "DQN"])
 def test_resumes_exactly(name, compile):
@@ -55,6 +90,28 @@ def test_resumes_exactly(name, compile):
     whole = run()
     assert run(max_steps=3 if name == "PPO" else 24) != whole
     assert run("a.ckpt") == whole
+
+
+def command(folder, *options, **variables):
+    """The weights after a short run in a process of its own."""
+    sizes = ["--data.total_frames=300", "--data.learning_starts=100", "--data.test_episodes=0"]
+    sizes += ["--data.val_episodes=0", "--trainer.accelerator=cuda", "--trainer.devices=1"]
+    words = ["fit", "--preset=sac-pendulum", *sizes, f"--trainer.default_root_dir={folder}", *options]
+    python("-m", "lightning_rl", *words, env=os.environ | variables)
+    return digest(RLModule.load_from_checkpoint(f"{folder}/lightning_logs/version_0/checkpoints/last.ckpt"))
+
+
+def test_compiling_anew_gives_the_same_bits():
+    first, second = (
+        command(folder, "--model.compile=true", TORCHINDUCTOR_CACHE_DIR=os.path.abspath(f"{folder}-cache"))
+        for folder in "ab"
+    )
+    assert first == second
+
+
+def test_one_rank_under_nccl_equals_a_plain_run():
+    loopback = {"MASTER_ADDR": "127.0.0.1", "NCCL_SOCKET_IFNAME": "lo"}
+    assert command("a", "--trainer.strategy=ddp", **loopback) == command("b")
 
 
 @pytest.mark.parametrize("precision", ["32-true", "16-mixed", "bf16-mixed"])
