@@ -20,6 +20,10 @@ from tests import matrix, toys
 from tests.helpers import AGENTS, REPLAY, ROLLOUT, SMALL, data_for, digest, fit, tiny, trainer, weights
 
 
+def device_type(on_device):
+    return "cuda" if on_device()["accelerator"] == "cuda" else "standin"
+
+
 def whole_job(make, env, sizes, on_device):
     """Fit, validate, resume, test and predict. Returns the agent."""
 
@@ -33,7 +37,7 @@ def whole_job(make, env, sizes, on_device):
     assert digest(run(max_steps=48 // sizes["frames_per_cycle"])[0]) != whole
     agent, data, fitted = run("a.ckpt")
     assert digest(agent) == whole == digest(type(agent).load_from_checkpoint("a.ckpt"))
-    assert fitted.strategy.root_device.type != "cpu"
+    assert fitted.strategy.root_device.type == device_type(on_device)
     assert fitted.callback_metrics["val/length"] > 0
     assert fitted.test(agent, data, verbose=False)[0]["test/length"] > 0
     seen = data.buffer.sample(3)["observation"].cpu()
@@ -72,7 +76,7 @@ def extras(on_device):
         whole_job(lambda: PPO(**SMALL), "FrozenLake-v1", ROLLOUT | place, on_device)
         sizes = REPLAY | place | {"priority_alpha": 0.5}
         whole_job(lambda: DQN(n_step=2, **SMALL), "CartPole-v1", sizes, on_device)
-    home = trainer(**on_device()).strategy.root_device.type
+    home = device_type(on_device)
     whole_job(lambda: SAC(n_step=2, **SMALL), lambda: Resident(home), REPLAY | there, on_device)
     wide = spaces.Box(-1, 1, (2,), "float64")
     whole_job(lambda: SAC(**SMALL), lambda: toys.Any(wide, wide), REPLAY | there, on_device)

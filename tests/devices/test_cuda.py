@@ -9,7 +9,8 @@ from lightning_rl.update.graph import Graph
 from tests.devices import job
 from tests.helpers import AGENTS, digest, fit, python, tiny, weights
 
-pytestmark = [pytest.mark.cuda, pytest.mark.filterwarnings("ignore:An evaluation episode was cut off")]
+pytestmark = pytest.mark.cuda
+short_evaluations = pytest.mark.filterwarnings("ignore:An evaluation episode was cut off")
 every_agent = pytest.mark.parametrize("name", AGENTS)
 GPU = {"accelerator": "cuda", "devices": 1}
 
@@ -26,10 +27,12 @@ def test_trains(name, precision, place):
 
 
 @every_agent
+@short_evaluations
 def test_validates_resumes_tests_and_predicts(name):
     job.one_agent(name, lambda: GPU)
 
 
+@short_evaluations
 def test_discrete_observations_priorities_and_hooks():
     job.extras(lambda: GPU)
 
