@@ -19,6 +19,7 @@ from lightning_rl import (
     PPO,
     RND,
     SAC,
+    XQC,
     CorrelatedNoise,
     Imitation,
     Lagrangian,
@@ -143,6 +144,13 @@ def correlated_noise(seed: int, used: bool) -> Scores:
     )
 
 
+def bounded_returns(seed: int, used: bool) -> Scores:
+    options: dict[str, Any] = {"hidden": [32, 32], "critic_hidden": [64, 64], "lr": 1e-3, "compile": True}
+    agent = XQC(normalize_rewards="bounded" if used else True, extensions=[CorrelatedNoise()], **options)
+    sizes = {"batch_size": 64, "updates_per_frame": 1, "frames_per_cycle": 8, "learning_starts": 1000}
+    return score(agent, "MountainCarContinuous-v0", 20_000, seed, test_episodes=10, **sizes)
+
+
 def attention(seed: int, used: bool) -> Scores:
     options = {"memory": {"class": "Attention", "window": 8}, "sequence_length": 8} if used else {}
     agent = PPO(gamma=0.5, lr=2e-3, normalize_rewards=True, **options)
@@ -157,7 +165,8 @@ def asynchronous(seed: int, used: bool) -> Scores:
     return score(agent, "CartPole-v1", 100_000, seed, wrappers=slow, asynchronous=used, **sizes)
 
 
-TASKS = [rnd, random_shift, lagrangian, imitation, periodic_reset, correlated_noise, attention, asynchronous]
+TASKS = [rnd, random_shift, lagrangian, imitation, periodic_reset, correlated_noise]
+TASKS += [bounded_returns, attention, asynchronous]
 
 if __name__ == "__main__":
     tasks = {task.__name__: task for task in TASKS}

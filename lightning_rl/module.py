@@ -31,7 +31,7 @@ from lightning_rl.loop.team import Team
 from lightning_rl.loop.warm_start import WarmStart
 from lightning_rl.needs import Needs, Sequences
 from lightning_rl.networks.builder import Architecture, Networks
-from lightning_rl.networks.normalizers import RewardNormalizer
+from lightning_rl.networks.normalizers import reward_normalizer
 from lightning_rl.networks.policy import Policy
 from lightning_rl.networks.target import Target, updaters
 from lightning_rl.schedules import Schedule, Scheduled
@@ -61,7 +61,8 @@ class RLModule(names.RecordsArguments, TrainerHooks):
         n_step: Off-policy: how many steps of reward a target sums before it bootstraps.
         normalize_observations: Standardise floating-point observations by running statistics; with `all`,
             Boxes of integers too, other than images.
-        normalize_rewards: Divide rewards by the running standard deviation of the return.
+        normalize_rewards: Divide rewards by the running standard deviation of the return; with `bounded`,
+            by more where that keeps every return so far between -5 and 5.
         hidden: The widths of the default MLP's hidden layers.
         activation: The default MLP's activation: a class, or its name in `torch.nn`.
         network: Replaces the MLP. It is built as `network(in_features, out_features)`.
@@ -111,7 +112,7 @@ class RLModule(names.RecordsArguments, TrainerHooks):
         max_grad_norm: float | None = None,
         n_step: int = 1,
         normalize_observations: bool | Literal["all"] = False,
-        normalize_rewards: bool = False,
+        normalize_rewards: bool | Literal["bounded"] = False,
         hidden: Sequence[int] = (256, 256),
         activation: names.Component = "ReLU",
         network: names.Component | None = None,
@@ -155,7 +156,7 @@ class RLModule(names.RecordsArguments, TrainerHooks):
         self.save_hyperparameters(dict(self._all_arguments))
         self.max_grad_norm = (max_grad_norm and check_range("max_grad_norm", max_grad_norm, 0)) or None
         self.compiled, self.has_central_critic = compile, central_critic
-        self.reward_normalizer = RewardNormalizer() if normalize_rewards else None
+        self.reward_normalizer = reward_normalizer(normalize_rewards)
         self._architecture = Architecture.of(
             self.policy_arguments, critic_network, critic_keys, self.mlp_options
         )

@@ -5,6 +5,7 @@ model:
     hidden: [128, 128]
     critic_hidden: [128, 128, 128]
     lr: {start: 1e-3, end: 2e-4}
+    normalize_rewards: true  # The paper's scaling. Sparse rewards need `bounded`.
     compile: true
 data:
   env: dm_control/walker-walk-v0

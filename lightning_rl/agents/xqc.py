@@ -1,7 +1,7 @@
 """XQC (Palenicek et al., 2026): SAC with a critic whose loss is well conditioned."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from tensordict import TensorDict
@@ -15,7 +15,8 @@ _NORMALIZED: dict[str, Any] = {"batch_norm": True, "weight_norm": True}
 class XQC(SAC):
     """SAC with batch norm, weight norm, categorical critics and scaled rewards, for bounded Box actions.
 
-    Scaled returns mostly fit the default `critic_head`. If `critic/value` nears one of its ends, widen it.
+    The returns that it has seen are scaled to fit the default `critic_head`, as in SimbaV2.
+    `normalize_rewards=True` is the paper's scaling, which suits dense rewards only.
 
     Args:
         critic_hidden: The widths of the critics' hidden layers. `hidden` is for the actor alone.
@@ -31,7 +32,7 @@ class XQC(SAC):
         hidden: Sequence[int] = (256, 256, 256, 256),
         critic_hidden: Sequence[int] = (512, 512, 512, 512),
         critic_head: Component = {"class": "Atoms", "low": -5, "high": 5, "atoms": 101},  # noqa: B006
-        normalize_rewards: bool = True,
+        normalize_rewards: bool | Literal["bounded"] = "bounded",
         temperature: float = 0.01,
         target_entropy: float | None = None,
         actor_every: int = 3,

@@ -8,9 +8,11 @@ from torch import Tensor, nn
 
 from lightning_rl.core.fields import Step, flatten, nest
 from lightning_rl.core.ranks import Ranks
+from lightning_rl.errors import ConfigError
 from lightning_rl.specs import Key, Space, pick
 
 CLIP = 10.0
+RETURN_BOUND = 5.0
 
 
 class Moments(nn.Module):
@@ -114,6 +116,39 @@ class RewardNormalizer(Moments):
 
     def forward(self, reward: Tensor) -> Tensor:
         return (reward * self.scale).clamp(-CLIP, CLIP)
+
+
+class BoundedRewardNormalizer(RewardNormalizer):
+    """Scales further where a return that it has seen would pass five (SimbaV2: Lee et al., 2025).
+
+    A rare reward is many deviations large, and would lie beyond the last atom of a categorical critic.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.largest = 0.0
+
+    def commit(self, ranks: Ranks) -> None:
+        own = torch.cat([self.mean.new_tensor([self.largest]), *self._seen]).abs().max()
+        self.largest = float(ranks.stack(own).max())
+        super().commit(ranks)
+        self.scale.clamp_(max=RETURN_BOUND / max(self.largest, 1e-8))
+
+    def get_extra_state(self) -> dict[str, Any]:
+        return super().get_extra_state() | {"largest": self.largest}
+
+    def set_extra_state(self, state: dict[str, Any]) -> None:
+        super().set_extra_state(state)
+        self.largest = state.get("largest", 0.0)  # The state may be a plain normaliser's.
+
+
+def reward_normalizer(kind: bool | str) -> RewardNormalizer | None:
+    """What an agent's `normalize_rewards` asks for."""
+    if kind == "bounded":
+        return BoundedRewardNormalizer()
+    if isinstance(kind, str):
+        raise ConfigError(f"normalize_rewards must be True, False or 'bounded', got {kind!r}.")
+    return RewardNormalizer() if kind else None
 
 
 class ReturnScale(nn.Module):

@@ -10,6 +10,7 @@ from lightning.pytorch.loggers import MLFlowLogger, TensorBoardLogger
 
 from lightning_rl import (
     DQN,
+    SAC,
     TDMPC2,
     XQC,
     DreamerV3,
@@ -21,6 +22,7 @@ from lightning_rl import (
     export,
 )
 from lightning_rl.core.fields import to_tensordict
+from lightning_rl.core.ranks import Ranks
 from tests import toys
 from tests.helpers import (
     AGENTS,
@@ -65,6 +67,51 @@ def test_xqcs_target_normalises_by_the_batch_as_its_critic_does():
     _, own = agent.critic.jointly(batch, batch["action"], batch["next"], -batch["action"])
     assert torch.allclose(agent.td_values(batch, -batch["action"])[1], own, atol=1e-6)
     assert not torch.allclose(agent.target(batch["next"], -batch["action"]), own, atol=1e-2)
+
+
+class Prize(toys.Counter):
+    """Pays `size` on the last of 64 steps, and shows when that step has come."""
+
+    def __init__(self, size=30.0):
+        super().__init__(64, continuous=True)
+        self.size = size
+
+    def observe(self):
+        return np.array([self.t == 63], np.float32)
+
+    def step(self, action):
+        observation, _, end, *rest = super().step(action)
+        return observation, self.size * end, end, *rest
+
+
+# One return in 64 is 30 and the others 0, so their deviation is 30 sqrt(63) / 64.
+@pytest.mark.parametrize(("scaling", "value"), [({}, 30), ({"normalize_rewards": True}, 5 * 3.7206)])
+def test_a_rare_reward_fits_xqcs_atoms_only_if_bounded(scaling, value):
+    agent = XQC(hidden=[8], critic_hidden=[32], gamma=0.5, lr={"start": 3e-2, "end": 1e-2}, **scaling)
+    fit(agent, Prize, 384, batch_size=256, learning_starts=128, frames_per_cycle=64)
+    assert agent.predict({"observation": torch.ones(1, 1)})["q"].item() == pytest.approx(value, rel=0.1)
+
+
+@pytest.mark.parametrize(
+    ("env", "scale"),
+    # The counter's returns are 1, 1.5 and 1.75: 5.6 deviations at most, or with one step none at all.
+    [(lambda: Prize(-30.0), 5 / 30), (toys.Counter, 5 / 1.75), (lambda: toys.Counter(1), 5)],
+)
+def test_any_agent_can_bound_its_returns(env, scale):
+    agent = (SAC if env().action_space.shape else DQN)(hidden=[4], gamma=0.5, normalize_rewards="bounded")
+    fit(agent, env, 192, learning_starts=180, batch_size=8)
+    assert agent.reward_normalizer.scale.item() == pytest.approx(scale)
+
+
+def test_the_bound_leaves_spread_returns_alone_and_outlasts_a_checkpoint():
+    first, second = (XQC().reward_normalizer for _ in range(2))
+    first.observe(torch.tensor([-8.0, 8.0]))
+    first.commit(Ranks())
+    assert first.scale.item() == pytest.approx(1 / 8)
+    second.load_state_dict(first.state_dict())
+    second.observe(torch.zeros(198))  # The deviation falls to 0.8.
+    second.commit(Ranks())
+    assert second.scale.item() == pytest.approx(5 / 8)
 
 
 def test_the_defaults_have_the_published_sizes():
@@ -321,6 +368,7 @@ def test_workers_datasets_and_warm_starts(name, monkeypatch, tmp_path):
             "needs DreamerV3",
         ),
         ("XQC", {}, "CartPole-v1", {}, "XQC needs Box actions"),
+        ("XQC", {"normalize_rewards": "bound"}, "Pendulum-v1", {}, "True, False or 'bounded', got 'bound'"),
         ("XQC", {"critic_network": "SimBa"}, "Pendulum-v1", {}, "critic_hidden does not apply"),
     ],
 )

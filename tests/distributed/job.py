@@ -20,7 +20,7 @@ from torch import nn
 from lightning_rl import DQN, IQL, PPO, SAC
 from lightning_rl.core.ranks import Ranks
 from lightning_rl.envs.layout import Layout
-from lightning_rl.networks.normalizers import Moments
+from lightning_rl.networks.normalizers import BoundedRewardNormalizer, Moments
 from lightning_rl.update.step import UpdateContext
 from tests import toys
 from tests.helpers import (
@@ -130,6 +130,11 @@ def cases():
     moments.observe(torch.full((2,), 10.0 * rank()))
     moments.commit(Ranks(rank(), 2))
     note("moments", [moments.mean.item(), moments.variance.item(), moments.count])
+
+    bounded = BoundedRewardNormalizer()
+    bounded.observe(torch.tensor([0.0] * 49 + [-20.0 * rank()]))
+    bounded.commit(Ranks(rank(), 2))
+    note("bounded", bounded.scale.item())
 
     class Diverging(PPO):
         calls = 0

@@ -137,6 +137,7 @@ def test_one_rank_grows_to_two(job):
 @pytest.mark.slow
 def test_the_normaliser_is_merged(job):
     assert job("moments") == [[5, 25, 4]] * 2
+    assert job("bounded") == [5 / 20] * 2
 
 
 @pytest.mark.slow
