@@ -138,7 +138,7 @@ def train(w: Workload, clock: Callable[[int], None], device: str, compile: bool)
         compile_policy=compile,
         cudagraph_policy=compile and on_gpu,
     )
-    replay = TensorDictReplayBuffer(storage=LazyTensorStorage(device=device), batch_size=w.batch)
+    replay = TensorDictReplayBuffer(storage=LazyTensorStorage(w.budget, device=device), batch_size=w.batch)
     for number, chunk in enumerate(collector, 1):
         if w.agent == "PPO":
             with torch.no_grad():
