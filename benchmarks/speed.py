@@ -10,6 +10,7 @@ import statistics
 import timeit
 from typing import Any
 
+import threadpoolctl
 import torch
 from measuring import Report, comparison, started
 from runners import can_run
@@ -21,10 +22,12 @@ HEADER = """\
 
 
 def product_limit() -> float:
-    """This core's floating-point operations a second in a large matrix product, at best."""
+    """This core's floating-point operations a second in a large matrix product, by torch or NumPy."""
     torch.set_num_threads(1)
     square = torch.randn(512, 512)
-    return 2 * 512**3 / min(timeit.repeat(lambda: square @ square, number=1, repeat=100))
+    timers = [timeit.Timer(lambda x=x: x @ x) for x in (square, square.numpy())]
+    with threadpoolctl.threadpool_limits(1):
+        return 2 * 512**3 / min(min(timer.repeat(100, number=1)) for timer in timers)
 
 
 def one_round(options: Any, workload: str) -> dict[str, Report]:

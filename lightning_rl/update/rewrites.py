@@ -16,7 +16,7 @@ _NARROW = 32
 # With more elements than this in a matrix, the order in which they are read matters more than fusion.
 _LARGE = 1 << 14
 # With fewer multiplications than this in a product, leaving the graph for NumPy costs too much.
-_HEAVY = 1 << 23
+_HEAVY = 1 << 21
 
 
 def computed_once(*tensors: Tensor) -> tuple[Tensor, ...]:
@@ -59,6 +59,8 @@ def _product(left: Tensor, right: Tensor) -> Any:
     if rows == 1 and left.ndim == 3:  # Inductor would make a loop of it after all.
         return torch.stack([torch.mm(*pair) for pair in zip(left, right, strict=True)])
     if left.numel() * columns >= _HEAVY and left.dtype == torch.float32 and openblas.is_faster():
+        if rows < columns and right.stride(-2) == 1:  # OpenBLAS is slow to read a large transposed weight.
+            return openblas.product(right.mT, left.mT).mT.contiguous()
         return openblas.product(left, right)
     return NotImplemented
 

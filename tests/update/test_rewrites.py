@@ -24,8 +24,10 @@ def rewritten(operation, *tensors):
     return sum(node.op == "call_function" for node in trace.graph.nodes) > 1
 
 
+@pytest.mark.parametrize("by_openblas", [False, True])
 @pytest.mark.parametrize(("product", "copies"), [(torch.mm, []), (torch.bmm, [2])])
-def test_products(product, copies):
+def test_products(product, copies, by_openblas, monkeypatch):
+    monkeypatch.setattr(openblas, "is_faster", lambda: by_openblas)
     changed = {
         rewritten(product, left, right)
         for rows, inner, columns in itertools.product([1, 3, 6, 140], [2, 150], [1, 3, 6, 160])
