@@ -10,6 +10,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from lightning_rl.update import openblas
 from lightning_rl.update.graph import Graph
 from lightning_rl.update.rewrites import REWRITES
+from tests.helpers import digest, fit, tiny, weights
 
 
 def layouts(*shape):
@@ -84,3 +85,24 @@ def test_only_one_thread_of_zen_5_leaves_mkl(flags, threads, monkeypatch):
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: known)
     monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
     assert openblas.is_faster() == (flags == ZEN_5 and threads == 1)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["DQN", "SAC"])
+def test_a_run_through_openblas_follows_an_eager_one_and_resumes_exactly(name, monkeypatch):
+    calls, matmul = [], openblas.np.matmul
+    monkeypatch.setattr(openblas, "is_faster", lambda: True)
+    monkeypatch.setattr(openblas.np, "matmul", lambda *given, out: calls.append(matmul(*given, out=out)))
+
+    def run(compile, ckpt_path=None, **limit):
+        # Adam would turn the rounding error of a gradient near zero into a whole step.
+        agent, env, sizes = tiny(name, compile=compile, hidden=[256, 256], optimizer="SGD", lr=1e-2)
+        _, trainer = fit(agent, env, 96, ckpt_path, limit, **sizes | {"batch_size": 64})
+        trainer.save_checkpoint("last.ckpt")
+        return agent
+
+    whole = run(True)
+    assert calls
+    torch.testing.assert_close(weights(whole), weights(run(False)), atol=1e-5, rtol=0)
+    run(True, max_steps=16)
+    assert digest(run(True, "last.ckpt")) == digest(whole)
