@@ -56,10 +56,16 @@ def test_openblas_takes_every_layout(copies):
     assert openblas.product(huge, huge).isinf().all()  # And without a warning.
 
 
-def test_a_compiled_gradient_can_go_through_openblas(monkeypatch):
+@pytest.fixture
+def openblas_calls(monkeypatch):
+    """Switches OpenBLAS on, and gains an item for each product that it computes."""
     calls, matmul = [], openblas.np.matmul
     monkeypatch.setattr(openblas, "is_faster", lambda: True)  # Any CPU can run it.
     monkeypatch.setattr(openblas.np, "matmul", lambda *given, out: calls.append(matmul(*given, out=out)))
+    return calls
+
+
+def test_a_compiled_gradient_can_go_through_openblas(openblas_calls):
     weight, x = torch.randn(2, 192, 160, requires_grad=True), torch.randn(2, 144, 192) / 14
 
     def gradient(given):
@@ -69,7 +75,7 @@ def test_a_compiled_gradient_can_go_through_openblas(monkeypatch):
     compiled = Graph(gradient)({"x": x})["gradient"]
     exact = x.double().mT @ (x.double() @ weight.double()).cos()
     torch.testing.assert_close(compiled, exact.float(), atol=1e-4, rtol=1e-4)
-    assert len(calls) == 2
+    assert len(openblas_calls) == 2
 
 
 ZEN_3 = {"sse4a"}
@@ -89,11 +95,7 @@ def test_only_one_thread_of_zen_5_leaves_mkl(flags, threads, monkeypatch):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["DQN", "SAC"])
-def test_a_run_through_openblas_follows_an_eager_one_and_resumes_exactly(name, monkeypatch):
-    calls, matmul = [], openblas.np.matmul
-    monkeypatch.setattr(openblas, "is_faster", lambda: True)
-    monkeypatch.setattr(openblas.np, "matmul", lambda *given, out: calls.append(matmul(*given, out=out)))
-
+def test_a_run_through_openblas_follows_an_eager_one_and_resumes_exactly(name, openblas_calls):
     def run(compile, ckpt_path=None, **limit):
         # Adam would turn the rounding error of a gradient near zero into a whole step.
         agent, env, sizes = tiny(name, compile=compile, hidden=[256, 256], optimizer="SGD", lr=1e-2)
@@ -102,7 +104,7 @@ def test_a_run_through_openblas_follows_an_eager_one_and_resumes_exactly(name, m
         return agent
 
     whole = run(True)
-    assert calls
+    assert openblas_calls
     torch.testing.assert_close(weights(whole), weights(run(False)), atol=1e-5, rtol=0)
     run(True, max_steps=16)
     assert digest(run(True, "last.ckpt")) == digest(whole)
