@@ -7,7 +7,10 @@ from gymnasium import spaces
 from lightning_rl.core.names import Storable
 from lightning_rl.errors import ConfigError, require
 
-ParallelEnv: Any = require("pettingzoo", "pettingzoo", "TupleAgents").ParallelEnv
+try:
+    from pettingzoo import ParallelEnv
+except ModuleNotFoundError:  # Every public name must import without the extras.
+    ParallelEnv = object
 
 
 class TupleAgents(Storable, ParallelEnv):
@@ -18,6 +21,7 @@ class TupleAgents(Storable, ParallelEnv):
     """
 
     def __init__(self, env: Any) -> None:
+        require("pettingzoo", "pettingzoo", "wrappers: TupleAgents")
         both = (env.observation_space, env.action_space)
         if not all(isinstance(space, spaces.Tuple) for space in both) or len(both[0]) != len(both[1]):
             raise ConfigError(
