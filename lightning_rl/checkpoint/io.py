@@ -1,13 +1,15 @@
-"""Reading checkpoints safely, and writing them whole or not at all."""
+"""Reading checkpoints safely, and writing any file whole or not at all."""
 
 import contextlib
 import copy
+import errno
 import os
+import pathlib
 import pickle
 import sys
 import zipfile
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Mapping
+from typing import IO, Any
 
 import filelock
 import fsspec
@@ -16,7 +18,7 @@ from fsspec.implementations.local import LocalFileSystem
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 
 from lightning_rl.checkpoint.format import SECTION, upgrade
-from lightning_rl.errors import CheckpointError
+from lightning_rl.errors import CheckpointError, RLError
 
 _claimed: set[str] = set()
 
@@ -85,6 +87,41 @@ def claim(path: str | os.PathLike[str]) -> Iterator[None]:
         lock.release()
 
 
+@contextlib.contextmanager
+def _replacing(path: str | os.PathLike[str], **storage_options: Any) -> Iterator[IO[bytes]]:
+    """A neighbouring file to write, which is renamed over `path` unless something is raised."""
+    fs, target = fsspec.url_to_fs(os.fspath(path), **storage_options)
+    is_local = isinstance(fs, LocalFileSystem)
+    if is_local and os.path.isdir(target):
+        raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR))
+    # One fixed name, so that the next write clears away what a killed one left.
+    partial = f"{target}.partial"
+    try:
+        fs.makedirs(target.rpartition("/")[0], exist_ok=True)
+        with fs.open(partial, "wb") as file:
+            yield file
+            if is_local:
+                file.flush()
+                os.fsync(file.fileno())
+        (os.replace if is_local else fs.mv)(partial, target)
+    except BaseException:
+        with contextlib.suppress(OSError):
+            fs.rm(partial)
+        raise
+
+
+def write_files(contents: Mapping[pathlib.Path, bytes]) -> None:
+    """Write local files that belong together. None replaces an older one until all are written."""
+    try:
+        with contextlib.ExitStack() as stack:
+            for path, content in contents.items():
+                file = stack.enter_context(_replacing(path.resolve()))
+                file.write(content)
+                file.flush()
+    except OSError as error:
+        raise RLError(f"Cannot write {path}: {error.strerror}. Any older file is unchanged.") from error
+
+
 class AtomicCheckpointIO(TorchCheckpointIO):
     """Streams a checkpoint to a neighbouring file, then renames it over the old one.
 
@@ -96,24 +133,10 @@ class AtomicCheckpointIO(TorchCheckpointIO):
     def save_checkpoint(
         self, checkpoint: dict[str, Any], path: Any, storage_options: Any | None = None
     ) -> None:
-        with claim(path):
-            self._write(checkpoint, path, storage_options)
-
-    def _write(self, checkpoint: dict[str, Any], path: Any, storage_options: Any | None) -> None:
-        fs, target = fsspec.url_to_fs(os.fspath(path), **(storage_options or {}))
-        # One fixed name, so that the next save clears away what a killed one left.
-        partial = f"{target}.partial"
         try:
-            fs.makedirs(target.rpartition("/")[0], exist_ok=True)
-            with fs.open(partial, "wb") as file:
+            with claim(path), _replacing(path, **(storage_options or {})) as file:
                 torch.save(checkpoint, file)
-                if isinstance(fs, LocalFileSystem):
-                    file.flush()
-                    os.fsync(file.fileno())
-            (os.replace if isinstance(fs, LocalFileSystem) else fs.mv)(partial, target)
         except (OSError, RuntimeError) as error:
-            with contextlib.suppress(OSError):
-                fs.rm(partial)
             # Torch's writer fails again as it closes, and that error hides the first.
             cause = error.__context__ if isinstance(error.__context__, OSError) else error
             raise CheckpointError(
