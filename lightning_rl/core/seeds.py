@@ -46,10 +46,22 @@ def restore_globals(state: dict[str, Any], device: torch.device) -> None:
 
 @contextlib.contextmanager
 def isolated(seed: int, device: torch.device) -> Iterator[None]:
-    """Run with the global generators seeded, then put them back as they were."""
-    state = global_state(device)
-    seed_globals(seed)
+    """Run with the global generators seeded, then put them back as they were.
+
+    They are those of the CPU, of `device`, and of every CUDA device once CUDA is in use, since an env may
+    draw on another device than the agent's. `torch.manual_seed` would also reach the others.
+    """
+    gpus = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
+    states = {each: global_state(each) for each in (device, *(torch.device("cuda", i) for i in gpus))}
+    random.seed(seed)
+    np.random.seed(seed)
+    torch.default_generator.manual_seed(seed)
+    if torch.cuda.is_initialized():
+        torch.cuda.manual_seed_all(seed)
+    if device.type == "mps":
+        torch.mps.manual_seed(seed)
     try:
         yield
     finally:
-        restore_globals(state, device)
+        for each, state in states.items():
+            restore_globals(state, each)
