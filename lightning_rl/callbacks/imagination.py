@@ -12,6 +12,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.loggers import MLFlowLogger, TensorBoardLogger
 from torch import Tensor
 
+from lightning_rl.checkpoint.io import write_files
 from lightning_rl.core.seeds import isolated
 from lightning_rl.errors import ConfigError, check_int
 from lightning_rl.loop.reporting import run_directory
@@ -19,7 +20,7 @@ from lightning_rl.networks.encoders import Pixels, leaf_name
 from lightning_rl.networks.modes import Mode
 from lightning_rl.specs import pick
 from lightning_rl.tools.playing import episode, single_env
-from lightning_rl.tools.recording import writer_for
+from lightning_rl.tools.recording import as_gif, unused, writer_for
 
 
 class ImaginationRecorder(Callback):
@@ -58,10 +59,9 @@ class ImaginationRecorder(Callback):
             return
         with isolated(0, agent.device), torch.no_grad(), Mode(agent, training=False):
             films = self._films(agent, trainer.datamodule.factory)  # type: ignore[attr-defined]
-        folder.mkdir(parents=True, exist_ok=True)
         for name, film in films.items():
-            path = folder / f"imagined-{urllib.parse.quote(name, safe='')}-{agent.frames}.gif"
-            writer_for(path).mimwrite(path, list(film), duration=100, loop=0)
+            path = unused(folder / f"imagined-{urllib.parse.quote(name, safe='')}-{agent.frames}.gif")
+            write_files({path: as_gif(film, fps=10)})
             for logger in trainer.loggers:
                 _log(logger, f"imagined/{name}", path, film, agent.frames)
 

@@ -1,6 +1,6 @@
 """Filming the agent as it learns."""
 
-import os
+import pathlib
 from typing import Any, cast
 
 from lightning.pytorch import Callback, LightningModule, Trainer
@@ -8,7 +8,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning_rl.errors import ConfigError, check_int
 from lightning_rl.loop.reporting import run_directory
 from lightning_rl.module import RLModule
-from lightning_rl.tools.recording import film, writer_for
+from lightning_rl.tools.recording import film, unused, writer_for
 
 
 class VideoRecorder(Callback):
@@ -32,6 +32,6 @@ class VideoRecorder(Callback):
         agent = cast(RLModule, module)
         folder = run_directory(trainer)
         if trainer.is_global_zero and not trainer.sanity_checking:
-            path = os.path.join(folder, "videos", f"{agent.frames}.{self.format}")
+            path = unused(pathlib.Path(folder, "videos", f"{agent.frames}.{self.format}"))
             factory = trainer.datamodule.factory  # type: ignore[attr-defined]
             film(agent, factory, path, range(1), self.max_steps, show_progress=False)

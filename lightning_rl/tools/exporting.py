@@ -3,6 +3,7 @@
 import copy
 import functools
 import io
+import json
 import logging
 import pathlib
 import urllib.parse
@@ -15,15 +16,16 @@ import torch
 from torch import Tensor, nn
 from tqdm.auto import tqdm
 
+from lightning_rl.checkpoint.io import write_files
 from lightning_rl.collect.inference import act, infer
 from lightning_rl.core.fields import MASK, STATE, Fields
 from lightning_rl.core.private_torch import tree_map
 from lightning_rl.envs.layout import ActionCaster, Layout
-from lightning_rl.errors import ConfigError, RunError, require
+from lightning_rl.errors import RunError, require
 from lightning_rl.module import RLModule
 from lightning_rl.networks.probing import random_inputs
 from lightning_rl.specs import Key, pick
-from lightning_rl.tools.playing import PathLike
+from lightning_rl.tools.playing import PathLike, output_file
 
 Runner = Callable[[Sequence[Tensor]], Sequence[Any]]
 
@@ -61,7 +63,8 @@ def export(ckpt_path: PathLike, output: PathLike, *, values: bool = False) -> li
     Normaliser, image scaling, masks, memory and action bounds are inside, in float32. Inputs are
     `observation` (or `observation.KEY` for each leaf), then any `action_mask` and `state`. Outputs
     are `action` (or `action.KEY`), then any `next.state`. All have a free batch dimension. With several
-    roles, each has a file, such as `policy.ROLE.onnx` for `policy.onnx`.
+    roles, each has a file, such as `policy.ROLE.onnx` for `policy.onnx`. If a table's columns held text,
+    the file's metadata has those texts under `categories`.
 
     Args:
         ckpt_path: The checkpoint.
@@ -71,10 +74,8 @@ def export(ckpt_path: PathLike, output: PathLike, *, values: bool = False) -> li
     Returns:
         The files that were written.
     """
-    path = pathlib.Path(output)
-    convert = {".onnx": _to_onnx, ".pt2": _to_program}.get(path.suffix.lower())
-    if convert is None:
-        raise ConfigError(f"output must end in .onnx or .pt2, got {output}.")
+    path = output_file(output, ".onnx", ".pt2")
+    convert = _to_onnx if path.suffix.lower() == ".onnx" else _to_program
     agent = _loaded(ckpt_path).eval().requires_grad_(False)
     members = {path: agent}
     if agent.role_team and len(agent.role_agents) > 1:
@@ -82,9 +83,7 @@ def export(ckpt_path: PathLike, output: PathLike, *, values: bool = False) -> li
         members = {path.with_stem(stems[role]): member for role, member in agent.role_team.members.items()}
     with tqdm(total=3 * len(members), desc="Exporting", unit=" stages") as progress:
         contents = {file: _checked(member, values, convert, progress) for file, member in members.items()}
-    path.parent.mkdir(parents=True, exist_ok=True)
-    for file, content in contents.items():
-        file.write_bytes(content)
+    write_files(contents)
     return list(contents)
 
 
@@ -110,7 +109,8 @@ def _checked(
     example = tuple(random_inputs(agent.policy, rng, 3, 1.0).values())
     batch = torch.export.Dim.DYNAMIC
     program = torch.export.export(deployed, example, dynamic_shapes=(tuple({0: batch} for _ in example),))
-    content, run = convert(program, deployed)
+    categories = agent.policy.spec.categories
+    content, run = convert(program, deployed, {"categories": json.dumps(categories)} if categories else {})
     progress.update()
     for rows, spread in ((1, 1.0), (32, 1.0), (8, 1e3)):
         _compare(agent, deployed, run, random_inputs(agent.policy, rng, rows, spread), spread)
@@ -128,21 +128,26 @@ def _in_float32(agent: RLModule) -> RLModule:
     return narrow
 
 
-def _to_program(program: Any, _: Deployed) -> tuple[bytes, Runner]:
-    torch.export.save(program, file := io.BytesIO())
+def _to_program(program: Any, _: Deployed, metadata: dict[str, str]) -> tuple[bytes, Runner]:
+    for part in program.graph_module.modules():
+        for node in part.graph.nodes if isinstance(part, torch.fx.GraphModule) else ():
+            node.meta.pop("stack_trace", None)  # It names this machine's files, and quotes their lines.
+    torch.export.save(program, file := io.BytesIO(), extra_files=metadata)
     file.seek(0)
     module = torch.export.load(file).module()
     return file.getvalue(), lambda tensors: module(*tensors)
 
 
-def _to_onnx(program: Any, deployed: Deployed) -> tuple[bytes, Runner]:
-    require("onnxscript", "onnx", "Exporting to ONNX")
+def _to_onnx(program: Any, deployed: Deployed, metadata: dict[str, str]) -> tuple[bytes, Runner]:
+    passes = require("onnxscript", "onnx", "Exporting to ONNX").ir.passes.common
     runtime = require("onnxruntime", "onnx", "Exporting to ONNX")
     inputs, outputs = ([".".join(key) for key in keys] for keys in (deployed.inputs, deployed.outputs))
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)  # It lists the operators of torchvision.
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", FutureWarning)
         model: Any = torch.onnx.export(program, input_names=inputs, output_names=outputs, verbose=False)
+    passes.ClearMetadataAndDocStringPass()(model.model)  # Each node has the stack trace that made it.
+    model.model.metadata_props.update(metadata)
     content = model.model_proto.SerializeToString()
     session = runtime.InferenceSession(content)
     return content, lambda given: session.run(
@@ -170,9 +175,13 @@ def _compare(agent: RLModule, deployed: Deployed, run: Runner, inputs: Fields, s
         expected = {key: pick(action, path) for key, path, _ in agent.policy.spec.action.leaves(("action",))}
         expected |= {("next", *STATE): memory for memory in state.values()}
         for key, got in zip(deployed.outputs, outputs, strict=True):
-            wanted = expected[key] if key in expected else predicted[key][i]
-            # Rounding errors grow with the inputs.
-            if not np.allclose(got[i], np.asarray(wanted), rtol=1e-3, atol=1e-4 * spread**0.5):
+            wanted = np.asarray(expected[key] if key in expected else predicted[key][i])
+            if wanted.dtype.kind in "UO":  # The graph gives the number of a text.
+                texts = agent.policy.spec.categories.values()
+                is_alike = any(wanted.item() in column[got[i].item() :][:1] for column in texts)
+            else:  # Rounding errors grow with the inputs.
+                is_alike = np.allclose(got[i], wanted, rtol=1e-3, atol=1e-4 * spread**0.5)
+            if not is_alike:
                 raise RunError(
                     f"The exported {'.'.join(key)} differs from that of act, so nothing was written."
                 )

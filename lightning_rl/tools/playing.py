@@ -1,6 +1,7 @@
 """A saved agent in one env of its own, step by step."""
 
 import os
+import pathlib
 from collections.abc import Iterator
 from typing import Any
 
@@ -14,6 +15,16 @@ from lightning_rl.errors import ConfigError
 from lightning_rl.module import RLModule
 
 PathLike = str | os.PathLike[str]
+
+
+def output_file(output: PathLike, *endings: str) -> pathlib.Path:
+    """The path of a file to write, checked before the work begins."""
+    path = pathlib.Path(output)
+    if path.is_dir():
+        raise ConfigError(f"output: {output} is a folder. Name a file that ends in {' or '.join(endings)}.")
+    if path.suffix.lower() not in endings:
+        raise ConfigError(f"output must end in {' or '.join(endings)}, got {output}.")
+    return path
 
 
 def saved_factory(ckpt_path: PathLike, env: Component | None) -> EnvFactory:

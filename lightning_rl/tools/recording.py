@@ -1,25 +1,25 @@
 """Videos of an agent."""
 
-import contextlib
 import itertools
 import os
 import pathlib
 import sys
-from collections.abc import Iterator
+import tempfile
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import gymnasium as gym
-import torch
 from tqdm.auto import tqdm
 
+from lightning_rl.checkpoint.io import write_files
 from lightning_rl.core.names import Component
 from lightning_rl.core.seeds import isolated
 from lightning_rl.envs.factory import EnvFactory
 from lightning_rl.envs.players import Player
 from lightning_rl.envs.team import TeamEnv
-from lightning_rl.errors import ConfigError, check_int, require
+from lightning_rl.errors import ConfigError, RLError, check_int, require
 from lightning_rl.module import RLModule
-from lightning_rl.tools.playing import PathLike, episode, saved_factory, single_env
+from lightning_rl.tools.playing import PathLike, episode, output_file, saved_factory, single_env
 
 
 def record(
@@ -49,10 +49,15 @@ def record(
 
 def writer_for(output: PathLike) -> Any:
     """The library that writes such a file."""
-    if pathlib.Path(output).suffix.lower() not in (".mp4", ".gif"):
-        raise ConfigError(f"output must end in .mp4 or .gif, got {output}.")
+    output_file(output, ".mp4", ".gif")
     require("imageio_ffmpeg", "video", "Recording")
     return require("imageio.v2", "video", "Recording")
+
+
+def unused(path: pathlib.Path) -> pathlib.Path:
+    """`path`, or if a file has that name, the first free one of `NAME-v1`, `NAME-v2` and so on."""
+    versions = (path.with_stem(f"{path.stem}-v{number}") for number in itertools.count(1))
+    return next(free for free in itertools.chain([path], versions) if not free.exists())
 
 
 def film(
@@ -70,24 +75,30 @@ def film(
         os.environ.setdefault("MUJOCO_GL", "egl")
     os.environ.setdefault("SDL_AUDIODRIVER", "dummy")
     path = pathlib.Path(output)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_suffix(f".partial{path.suffix.lower()}")
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(isolated(seeds[0], torch.device("cpu")))
-        stack.callback(partial.unlink, missing_ok=True)
-        env = stack.enter_context(single_env(factory, agent, render_mode="rgb_array"))
-        fps = env.metadata.get("render_fps") or 30
-        is_gif = partial.suffix == ".gif"
-        options = (
-            {"duration": max(1000 / fps, 20), "loop": 0} if is_gif else {"fps": fps, "macro_block_size": 2}
-        )
+    with isolated(seeds[0], agent.device), single_env(factory, agent, render_mode="rgb_array") as env:
         steps = (step for seed in seeds for step in _steps(agent, env, seed, max_steps))
-        with writer_for(path).get_writer(partial, **options) as writer:
-            for _ in tqdm(steps, "Recording", unit=" frames", disable=not show_progress):
-                if (picture := _render(env)) is None:
-                    raise ConfigError("env: its render method gives no picture in rgb_array mode.")
+        pictures = (_render(env) for _ in tqdm(steps, "Recording", unit=" frames", disable=not show_progress))
+        encode = as_gif if path.suffix.lower() == ".gif" else _as_mp4
+        write_files({path: encode(pictures, env.metadata.get("render_fps") or 30)})
+
+
+def as_gif(pictures: Iterable[Any], fps: float) -> bytes:
+    """`[height, width, 3]` pictures as a GIF that loops."""
+    options = {"format": "GIF", "duration": max(1000 / fps, 20), "loop": 0}
+    return writer_for("film.gif").mimwrite("<bytes>", [picture.copy() for picture in pictures], **options)
+
+
+def _as_mp4(pictures: Iterable[Any], fps: float) -> bytes:
+    with tempfile.TemporaryDirectory() as folder:
+        draft = pathlib.Path(folder, "film.mp4")
+        with writer_for(draft).get_writer(draft, fps=fps, macro_block_size=2) as writer:
+            for picture in pictures:
                 writer.append_data(picture)
-        os.replace(partial, path)
+        try:  # The writer does not notice if FFmpeg fails after it was given the last picture.
+            require("imageio_ffmpeg", "video", "Recording").count_frames_and_secs(draft)
+        except RuntimeError as error:
+            raise RLError(f"FFmpeg could not finish {draft}. Is that disk full?") from error
+        return draft.read_bytes()
 
 
 def _steps(agent: RLModule, env: Any, seed: int, max_steps: int) -> Iterator[Any]:
@@ -98,8 +109,11 @@ def _steps(agent: RLModule, env: Any, seed: int, max_steps: int) -> Iterator[Any
 
 def _render(env: Any) -> Any:
     try:
-        return env.render()
+        picture = env.render()
     except NotImplementedError:
-        return None
+        picture = None
     except gym.error.DependencyNotInstalled as error:
         raise ConfigError(f"env cannot render: {error}") from error
+    if picture is None:
+        raise ConfigError("env: its render method gives no picture in rgb_array mode.")
+    return picture

@@ -1,4 +1,7 @@
+import json
+import os
 import pathlib
+import zipfile
 
 import imageio.v2 as imageio
 import numpy as np
@@ -8,12 +11,14 @@ import torch
 from gymnasium import spaces
 
 from examples import run_onnx
-from lightning_rl import DQN, PPO, SAC, RLError, VideoRecorder, export, record
+from lightning_rl import BC, DQN, PPO, SAC, RLDataModule, RLError, VideoRecorder, export, record
 from lightning_rl.cli.main import main
+from lightning_rl.core.seeds import isolated
 from lightning_rl.networks.probing import random_inputs
 from lightning_rl.tools.playing import episode
 from tests import toys
-from tests.helpers import REPLAY, ROLLOUT, SMALL, digest, fit
+from tests.conftest import ROOT
+from tests.helpers import REPLAY, ROLLOUT, SMALL, digest, fit, trainer
 from tests.matrix import Everything
 
 
@@ -110,6 +115,69 @@ def test_the_recorder_films_each_validation_and_leaves_training_alone():
 
     assert run(VideoRecorder("gif", max_steps=2)) == run()
     assert {path.name for path in pathlib.Path("videos").iterdir()} == {"40.gif", "80.gif"}
+    run(VideoRecorder("gif", max_steps=2))  # Another run in the same folder.
+    assert {path.stem for path in pathlib.Path("videos").iterdir()} == {"40", "80", "40-v1", "80-v1"}
+
+
+def test_filming_on_the_cpu_seeds_no_other_device(monkeypatch):
+    saved(DQN(**SMALL), "CartPole-v1")
+    seeded = []
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: False)
+    monkeypatch.setattr(torch.cuda, "manual_seed_all", seeded.append)
+    monkeypatch.setattr(torch.mps, "manual_seed", seeded.append)
+    record("a.ckpt", "film.gif", max_steps=1)
+    assert seeded == []
+
+
+@pytest.mark.cuda
+def test_filming_leaves_a_gpus_random_numbers_alone():
+    saved(DQN(**SMALL), "CartPole-v1")
+    torch.rand(3, device="cuda")
+    before = torch.cuda.get_rng_state()
+    record("a.ckpt", "film.gif", max_steps=1)
+    with isolated(0, torch.device("cpu")):
+        torch.manual_seed(5)  # As an env's reset may do.
+    assert torch.equal(torch.cuda.get_rng_state(), before)
+
+
+class OwnNetwork(torch.nn.Linear):
+    def forward(self, x):
+        return super().forward(x.sin())
+
+
+@pytest.mark.parametrize("name", ["policy.onnx", "policy.pt2"])
+def test_an_export_holds_no_local_path(name):
+    saved(PPO(network=OwnNetwork, memory={"class": "GRU", "features": 4}), "CartPole-v1")
+    export("a.ckpt", name, values=True)
+    content = pathlib.Path(name).read_bytes()
+    if name.endswith("pt2"):
+        with zipfile.ZipFile(name) as archive:
+            content += b"".join(map(archive.read, archive.namelist()))
+    paths = (ROOT, pathlib.Path(torch.__file__).parent.parent, os.getcwd(), ".py")
+    assert [path for path in paths if os.fsencode(path) in content] == []
+
+
+class Spoken(BC):
+    def act(self, *args, **kwargs):
+        action = super().act(*args, **kwargs)
+        return action if isinstance(action, str) else self.spec.categories["action"][action]
+
+
+@pytest.mark.parametrize("cls", [BC, Spoken])
+def test_an_export_carries_the_texts_of_a_table(cls):
+    rows = (f"{i // 4},{('dry', 'wét')[i % 2]},{('water', 'wait')[i % 2]},1,{i % 4 == 3}" for i in range(40))
+    pathlib.Path("log.csv").write_text("\n".join(["episode,soil,action,reward,terminated", *rows]), "utf-8")
+    options = {"dataset": "log.csv", "columns": {"observation": "soil"}, "batch_size": 8, "held_out": 0}
+    (fitted := trainer()).fit(cls(lr=0.1, **SMALL), RLDataModule(total_frames=30, seed=0, **options))
+    fitted.save_checkpoint("a.ckpt")
+    export("a.ckpt", "policy.onnx")
+    session = onnxruntime.InferenceSession("policy.onnx")
+    texts = json.loads(session.get_modelmeta().custom_metadata_map["categories"])
+    (actions,) = session.run(None, {"observation": np.array([*map(texts["soil"].index, ["dry", "wét"])])})
+    assert [texts["action"][number] for number in actions] == ["water", "wait"]
+    export("a.ckpt", "policy.pt2")
+    torch.export.load("policy.pt2", extra_files=(files := {"categories": ""}))
+    assert json.loads(files["categories"]) == texts
 
 
 def test_values_and_probabilities_can_be_added():
