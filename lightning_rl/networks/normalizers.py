@@ -12,6 +12,7 @@ from lightning_rl.errors import ConfigError
 from lightning_rl.specs import Key, Space, pick
 
 CLIP = 10.0
+EPSILON = 1e-8
 RETURN_BOUND = 5.0
 
 
@@ -27,6 +28,7 @@ class Moments(nn.Module):
     Attributes:
         shift: The mean.
         scale: One over the standard deviation.
+        clip: Where normalised values are cut off. A converted model brings its own.
     """
 
     shift: Tensor
@@ -36,7 +38,7 @@ class Moments(nn.Module):
         super().__init__()
         self.register_buffer("shift", torch.zeros(shape))
         self.register_buffer("scale", torch.ones(shape))
-        self.count = 0
+        self.count, self.clip = 0, CLIP
         self.mean = torch.zeros(shape, dtype=torch.float64)
         self.variance = torch.ones(shape, dtype=torch.float64)
         self._seen: list[Tensor] = []
@@ -60,13 +62,14 @@ class Moments(nn.Module):
                 self.variance = (1 - share) * (self.variance + share * delta**2) + share * variance
         # Cast on the CPU, since not every device has float64.
         self.shift.copy_(self.mean.to(self.shift.dtype))
-        self.scale.copy_((self.variance + 1e-8).rsqrt().to(self.scale.dtype))
+        self.scale.copy_((self.variance + EPSILON).rsqrt().to(self.scale.dtype))
 
     def get_extra_state(self) -> dict[str, Any]:
-        return {"count": self.count, "mean": self.mean.clone(), "variance": self.variance.clone()}
+        sums = {"count": self.count, "mean": self.mean.clone(), "variance": self.variance.clone()}
+        return sums | {"clip": self.clip}
 
     def set_extra_state(self, state: dict[str, Any]) -> None:
-        self.count = state["count"]
+        self.count, self.clip = state["count"], state.get("clip", CLIP)
         self.mean, self.variance = (state[key].cpu().clone() for key in ("mean", "variance"))
 
 
@@ -104,7 +107,8 @@ class ObservationNormalizer(nn.Module):
         fields = flatten(step["observation"], ("observation",))
         for key, moments in self.by_key.items():
             if key in fields:  # Acting does without a team's global state.
-                fields[key] = ((fields[key] - moments.shift) * moments.scale).clamp(-CLIP, CLIP)
+                standard = (fields[key] - moments.shift) * moments.scale
+                fields[key] = standard.clamp(-moments.clip, moments.clip)
         return nest(fields)["observation"]
 
 
@@ -115,7 +119,7 @@ class RewardNormalizer(Moments):
         super().__init__(())
 
     def forward(self, reward: Tensor) -> Tensor:
-        return (reward * self.scale).clamp(-CLIP, CLIP)
+        return (reward * self.scale).clamp(-self.clip, self.clip)
 
 
 class BoundedRewardNormalizer(RewardNormalizer):

@@ -2,6 +2,7 @@
 
 import pathlib
 
+from lightning_rl.checkpoint.io import write_files
 from lightning_rl.core import configs
 from lightning_rl.errors import ConfigError
 from lightning_rl.tools.playing import PathLike
@@ -19,23 +20,24 @@ def convert(
 ) -> str:
     """Turn a Stable-Baselines3 model into a checkpoint that acts alike, or an RL Zoo entry into a config.
 
-    Nothing is unpickled. The result says what could not be carried over.
+    Nothing is unpickled. The checkpoint's actions are compared with those of the model's own weights before
+    it is written. The result says what could not be carried over.
 
     Args:
         source: The .zip of a PPO, A2C, SAC, TD3, DDPG or DQN with an MlpPolicy, or a .yml of the RL Zoo.
-        output: The checkpoint or the config.
+        output: The checkpoint or the config. It must not exist yet.
         env: For a .yml: the entry. For a .zip: an env id to store, so that `test` and `record` know it.
         algorithm: For a .yml that is not named after it, as ppo.yml is.
         statistics: For a model that was trained under VecNormalize: an .npz with the `mean` and `var` of
-            its `obs_rms`, or `none` if it did not normalise observations.
+            its `obs_rms`, its `clip_obs` and its `epsilon`; or `none` if it did not normalise observations.
     """
     path, target = pathlib.Path(source), pathlib.Path(output)
     if (
         not path.exists() and path.with_name(f"{path.name}.zip").exists()
     ):  # As `model.save("name")` writes it.
         path = path.with_name(f"{path.name}.zip")
-    if target.resolve() == path.resolve():
-        raise ConfigError("output would replace the source. Choose another name.")
+    if target.exists():
+        raise ConfigError(f"output: {output} exists already. Choose another name, or delete it.")
     if path.suffix.lower() in (".yml", ".yaml"):
         if statistics:
             raise ConfigError("statistics applies to a model, not to an RL Zoo entry.")
@@ -43,9 +45,8 @@ def convert(
         if name not in ALGORITHMS:
             raise ConfigError(f"algorithm must be one of {', '.join(ALGORITHMS)}, got {name}.")
         config, lost = zoo_config(name, configs.read(str(path)), env)
-        target.parent.mkdir(parents=True, exist_ok=True)
         notes = "".join(f"# Not carried over: {' '.join(line.split())}\n" for line in lost)
-        target.write_text(notes + configs.dump(config), "utf-8")
+        write_files({target: (notes + configs.dump(config)).encode()})
     elif algorithm:
         raise ConfigError("algorithm applies to an RL Zoo entry. A model names its own.")
     else:

@@ -1,22 +1,12 @@
-"""A Stable-Baselines3 zip as a checkpoint.
+"""A Stable-Baselines3 zip as a checkpoint."""
 
-The zip's `data` is JSON in which each pickled object comes with the text of its attributes. Only that text
-and the tensors are read.
-"""
-
-import io
-import json
 import pathlib
-import pickle
 import re
-import zipfile
 from collections.abc import Mapping
 from typing import Any
 
 import lightning
-import numpy as np
 import torch
-from gymnasium import spaces
 from torch import Tensor, nn
 
 import lightning_rl
@@ -28,33 +18,50 @@ from lightning_rl.datamodule import RLDataModule
 from lightning_rl.envs.factory import EnvFactory, named_by_user
 from lightning_rl.errors import ConfigError
 from lightning_rl.networks.bodies import StackedLinear
-from lightning_rl.networks.encoders import MIN_IMAGE_SIDE
+from lightning_rl.networks.normalizers import EPSILON
 from lightning_rl.networks.target import Target
 from lightning_rl.specs import EnvSpec, Space
 from lightning_rl.tools.playing import PathLike
-from lightning_rl.tools.sb3_settings import ALGORITHMS, KNOWN, translate
+from lightning_rl.tools.sb3_check import check
+from lightning_rl.tools.sb3_files import PICKLED, literals, read_model, read_space, read_statistics
+from lightning_rl.tools.sb3_settings import ALGORITHMS, translate
 
 #: Each linear layer as `[outputs, inputs + 1]`, with the bias last.
 Layers = list[Tensor]
-_PICKLED = ":serialized:"
+#: The attributes that are no settings, or that follow from others.
+_RECORDS = re.compile(
+    r"_.*|.*(_space|_schedule|batch_norm_stats.*)|ep_\w+_buffer|policy_class|verbose|num_timesteps|start_time"
+    r"|tensorboard_log|exploration_rate|sde_sample_freq|device"
+)
+#: The `policy_kwargs` that the weights reflect, or that change nothing in an MLP.
+_IN_WEIGHTS = {":type:", PICKLED, "net_arch", "n_critics", "log_std_init", "use_sde", "normalize_images"}
+_IN_WEIGHTS |= {"share_features_extractor"}
 
 
 def convert_model(
     source: pathlib.Path, output: pathlib.Path, env: str | None, statistics: PathLike | None
 ) -> list[str]:
     """Write the checkpoint, and return what it lacks."""
-    saved, weights, variables = _read(source)
-    algorithm, spec = _algorithm(saved), EnvSpec(_space(saved, "observation"), _space(saved, "action"))
-    actor, critics = _networks(algorithm, weights)
+    saved, weights, variables = read_model(source)
+    algorithm = _algorithm(saved)
+    spec = EnvSpec(read_space(saved, "observation"), read_space(saved, "action"))
     model, data, lost = _settings(algorithm, saved)
+    actor, critics = _networks(algorithm, weights)
     model["hidden"] = [len(layer) for layer in actor[:-1]]
     if critics and (widths := [len(layer) for layer in critics[0][:-1]]) != model["hidden"]:
         model["critic_network"] = {"class": "MLP", "hidden": widths, "activation": model["activation"]}
     model |= {"critics": len(critics)} if algorithm in ("sac", "td3") else {}
-    moments = _statistics(statistics, saved, spec)
+    moments = read_statistics(statistics, saved, spec.observation)
     model |= {"normalize_observations": True} if moments else {}
     if statistics is None and "gae_lambda" not in saved:
         lost.append("VecNormalize, if it was used, which this zip does not say. Then give statistics.")
+    if moments:
+        lost.append(
+            "the scaling of rewards, if VecNormalize had norm_reward. Then set model.normalize_rewards."
+        )
+    if spec.action.is_box and not spec.action.dtype.startswith("float"):
+        lost.append(f"the fractions in the model's actions. Ours are rounded, as its {spec.action} asks.")
+    divisor = _divisor(saved, spec.observation)
     if env is not None:
         data["env"] = named_by_user(env)
         with (factory := EnvFactory(data["env"]))(1) as made:
@@ -65,10 +72,16 @@ def convert_model(
     agent = getattr(lightning_rl, ALGORITHMS[algorithm][0])(**model)
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         agent.build_for(spec)
-        _fill(agent, actor, critics, weights | variables)
+        _fill(agent, actor, critics, weights | variables, divisor)
     for normalizer in agent.policy.normalizer.by_key.values():
-        normalizer.set_extra_state(moments | {"count": max(saved["num_timesteps"], 1)})
+        state: dict[str, Any] = {
+            "mean": moments["mean"],
+            "variance": moments["var"] + moments["epsilon"] - EPSILON,
+        }
+        state |= {"count": max(saved["num_timesteps"], 1), "clip": float(moments["clip_obs"])}
+        normalizer.set_extra_state(state)
         normalizer.commit(lightning_rl.Ranks())
+    check(agent, weights, model["activation"], moments, divisor)
     agent.frames, data["total_frames"] = saved["num_timesteps"], max(saved["num_timesteps"], 1)
     section = {"version": VERSION, "agent": arguments.record(agent), "precision": "32-true"}
     section |= {
@@ -78,19 +91,7 @@ def convert_model(
     checkpoint = {"state_dict": pack(agent.state_dict()), SECTION: section, "epoch": 0, "global_step": 0}
     checkpoint |= {"pytorch-lightning_version": lightning.__version__, "hyper_parameters": agent.arguments}
     AtomicCheckpointIO().save_checkpoint(checkpoint, output.resolve())
-    return [*lost, "the state of the optimizers"]
-
-
-def _read(source: pathlib.Path) -> tuple[dict[str, Any], dict[str, Tensor], dict[str, Tensor]]:
-    try:
-        with zipfile.ZipFile(source) as archive:
-            files = (io.BytesIO(archive.read(f"{name}.pth")) for name in ("policy", "pytorch_variables"))
-            weights, variables = (torch.load(file, "cpu", weights_only=True) or {} for file in files)
-            return json.loads(archive.read("data")), weights, variables
-    except (zipfile.BadZipFile, KeyError, ValueError, RuntimeError) as error:
-        raise ConfigError(f"{source} is no model that Stable-Baselines3 has saved, or is damaged.") from error
-    except pickle.UnpicklingError as error:
-        raise ConfigError(f"{source} holds pickled objects among its weights, so it was not read.") from error
+    return [*lost, "the state of the optimizers" + ("" if agent.on_policy else " and of the target networks")]
 
 
 def _algorithm(saved: Mapping[str, Any]) -> str:
@@ -105,38 +106,15 @@ def _algorithm(saved: Mapping[str, Any]) -> str:
         raise ConfigError("The model has a features_extractor_class. Only an MlpPolicy without one converts.")
     if saved.get("use_sde") and (family[1] == "sac" or options.get("squash_output")):
         raise ConfigError("The model has use_sde with squashed actions, so no agent of ours would act alike.")
-    return family[1] if family[1] != "common" else "ppo" if "clip_range" in saved else "a2c"
+    if family[1] != "common":
+        return family[1]
+    return "ppo" if "batch_size" in saved else "a2c"  # TRPO has minibatches too, and is nearest to PPO.
 
 
-def _space(saved: Mapping[str, Any], role: str) -> Space:
-    text = saved[f"{role}_space"]
-    kind, shape = text[":type:"].rstrip("'>").rpartition(".")[2], tuple(text.get("_shape") or ())
-
-    def numbers(name: str, unknown: float | None = None) -> Any:
-        # NumPy shortens the text of a long array, but Gymnasium adds that of equal bounds.
-        written = str(text.get(name, 0))
-        written = str(text.get(f"{name}_repr", written)) if "..." in written else written
-        if "..." in written and unknown is None:
-            raise ConfigError(f"The model's {role} space is too large to be read without unpickling.")
-        values = [unknown] if "..." in written else re.sub(r"[][,]", " ", written).split()
-        return np.resize(np.array(values, float), shape)
-
-    space: spaces.Space[Any]
-    if kind == "Box":
-        unknown = np.inf if role == "observation" and "float" in text["dtype"] else None
-        low, high = numbers("low", unknown and -unknown), numbers("high", unknown)
-        space = spaces.Box(low.astype(text["dtype"]), high.astype(text["dtype"]), shape, text["dtype"])
-    elif kind in ("Discrete", "MultiDiscrete") and not numbers("start").any():
-        space = (
-            spaces.Discrete(int(text["n"])) if kind == "Discrete" else spaces.MultiDiscrete(numbers("nvec"))
-        )
-    elif kind == "MultiBinary":
-        space = spaces.MultiBinary(shape)
-    else:
-        raise ConfigError(f"The model's {role} is a {kind}. Only a Box, or choices that start at 0, convert.")
-    if (found := Space.of(space, role)).is_image and sorted(shape)[-2] >= MIN_IMAGE_SIDE:
-        raise ConfigError("The model sees images. Only an MlpPolicy on vectors converts.")
-    return found
+def _divisor(saved: Mapping[str, Any], space: Space) -> float:
+    """Stable-Baselines3 scales what it takes for an image, however small, and no other bytes."""
+    is_image = (len(space.shape), space.dtype, space.low, space.high) == (3, "uint8", (0,), (255,))
+    return 255 if is_image and saved.get("policy_kwargs", {}).get("normalize_images", True) else 1
 
 
 def _layers(weights: Mapping[str, Tensor], *prefixes: str) -> Layers:
@@ -161,49 +139,53 @@ def _networks(algorithm: str, weights: Mapping[str, Tensor]) -> tuple[Layers, li
 
 
 def _settings(algorithm: str, saved: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any], list[str]]:
-    given = {name: value for name, value in saved.items() if name in KNOWN}
-    policy = given.pop("policy_kwargs", {})
-    if constant := re.search(r"val=([\d.e-]+)", str(given.get("clip_range"))):
-        given["clip_range"] = float(constant[1])
-    lost = [name for name, value in given.items() if isinstance(value, dict) and _PICKLED in value]
-    given["policy_kwargs"] = {}
-    if activation := policy.get("activation_fn"):
-        if not (known := re.fullmatch(r"<class 'torch\.nn\.modules\.activation\.(\w+)'>", activation)):
-            raise ConfigError(f"The model's activation_fn is {activation}, which is none of torch's.")
-        given["policy_kwargs"]["activation_fn"] = known[1]
-    model, data, others = translate(algorithm, {name: v for name, v in given.items() if name not in lost})
-    lost += ["action_noise"] * bool(saved.get("action_noise"))
-    return model, data, [*(f"{name}, which is stored as a pickle" for name in lost), *others]
-
-
-def _statistics(path: PathLike | None, saved: Mapping[str, Any], spec: EnvSpec) -> dict[str, Any]:
-    # An on-policy model keeps raw observations only under VecNormalize.
-    if path is None and "gae_lambda" in saved and saved.get("_last_original_obs") is not None:
-        raise ConfigError(
-            "The model was trained under VecNormalize, whose statistics are in another pickle. Save them "
-            "with numpy.savez('obs.npz', mean=env.obs_rms.mean, var=env.obs_rms.var), and give that as "
-            "statistics; or give none, if it had norm_obs=False."
+    given = {name: value for name, value in saved.items() if not _RECORDS.fullmatch(name)}
+    policy = {
+        name: value for name, value in given.pop("policy_kwargs", {}).items() if name not in _IN_WEIGHTS
+    }
+    notes = []
+    if "cg_max_steps" in given:
+        notes.append("the algorithm, TRPO. The policy is the same, and training goes on with PPO.")
+        given |= dict.fromkeys(("vf_coef", "max_grad_norm", "target_kl"))  # They mean other things there.
+    for name in ("clip_range", "clip_range_vf"):
+        if constant := re.search(r"val=([\d.e-]+)", str(given.get(name))):
+            given[name] = float(constant[1])
+    if "train_freq" in given:
+        found = literals(given["train_freq"])
+        counts, units = (
+            [v for v in found if isinstance(v, int)],
+            [v for v in found if v in ("step", "episode")],
         )
-    if path is None or str(path) == "none":
-        return {}
-    try:
-        with np.load(path, allow_pickle=False) as file:
-            mean, variance = (torch.from_numpy(file[name]).double() for name in ("mean", "var"))
-    except (ValueError, KeyError, TypeError) as error:
-        raise ConfigError(f"statistics must be an .npz file with mean and var, and {path} is not.") from error
-    if not spec.observation.dtype.startswith("float") or {mean.shape, variance.shape} != {
-        spec.observation.shape
-    }:
+        if counts and units:
+            given["train_freq"] = (counts[0], units[0])
+        else:
+            notes.append(f"gradient_steps: {given.pop('gradient_steps')}, which depends on train_freq")
+    for name in given.keys() & {"replay_buffer_class", "rollout_buffer_class"}:
+        module = (given[name] or {}).get("__module__")
+        given[name] = None if module == "stable_baselines3.common.buffers" else module
+    lost = [name for name, value in given.items() if isinstance(value, dict) and PICKLED in value]
+    for name in policy.keys() & {"activation_fn", "optimizer_class"}:
+        policy[name] = policy[name].removeprefix("<class '").removesuffix("'>")
+    # PReLU has weights of its own, and GLU halves a layer's width.
+    if not re.fullmatch(
+        r"(torch\.nn\.modules\.activation\.(?!PReLU|GLU)\w+)?", policy.get("activation_fn", "")
+    ):
         raise ConfigError(
-            f"statistics have the shape {tuple(mean.shape)}, but the model sees {spec.observation}."
+            f"The model's activation_fn is {policy['activation_fn']}. Only torch's plain activations convert."
         )
-    return {"mean": mean, "variance": variance}
+    given = {name: value for name, value in given.items() if name not in lost and value != {}}
+    # An A2C that uses RMSprop has put it among its policy_kwargs.
+    given |= {"policy_kwargs": policy} | ({"use_rms_prop": False} if algorithm == "a2c" else {})
+    model, data, others = translate(algorithm, given)
+    return model, data, [*notes, *(f"{name}, which is stored as a pickle" for name in lost), *others]
 
 
-def _fill(agent: Any, actor: Layers, critics: list[Layers], tensors: Mapping[str, Tensor]) -> None:
+def _fill(
+    agent: Any, actor: Layers, critics: list[Layers], tensors: Mapping[str, Tensor], divisor: float
+) -> None:
     observation, action = agent.spec.observation, agent.spec.action
     for layers in (actor, *critics):
-        layers[0] = _for_our_inputs(layers[0], observation)
+        layers[0] = _for_our_inputs(layers[0], observation, divisor)
     if isinstance(agent, lightning_rl.PPO) and action.is_box:
         head = agent.actor.head  # Theirs is in the env's units, and ours from -1 to 1.
         actor[-1][:, -1] -= head.scale.centre
@@ -221,12 +203,12 @@ def _fill(agent: Any, actor: Layers, critics: list[Layers], tensors: Mapping[str
         target.network.load_state_dict(target.source.state_dict())
 
 
-def _for_our_inputs(layer: Tensor, space: Space) -> Tensor:
+def _for_our_inputs(layer: Tensor, space: Space, divisor: float) -> Tensor:
     seen, rest = layer[:, : space.size], layer[:, space.size :]
     if space.kind == "MultiBinary":  # We read each switch as a one-hot pair.
         return torch.cat([torch.stack([0 * seen, seen], 2).flatten(1), rest], 1)
     is_scaled = space.is_box and space.dtype == "uint8"
-    return torch.cat([seen * max(*space.high, 1), rest], 1) if is_scaled else layer
+    return torch.cat([seen * (max(*space.high, 1) / divisor), rest], 1) if is_scaled else layer
 
 
 def _write(body: nn.Module, members: list[Layers]) -> None:

@@ -2,6 +2,7 @@
 
 import ast
 import math
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -56,19 +57,6 @@ _MODEL |= {"target_policy_noise": "target_noise"}
 _DATA = {name: name for name in ("batch_size", "buffer_size", "learning_starts", "env_kwargs", "seed")}
 _DATA |= {"n_epochs": "passes", "n_timesteps": "total_frames"}
 _EPSILON = {"exploration_initial_eps": 1.0, "exploration_final_eps": 0.05, "exploration_fraction": 0.1}
-#: Every name that `translate` understands.
-KNOWN = {
-    *_MODEL,
-    *_DATA,
-    *_EPSILON,
-    "ent_coef",
-    "n_steps",
-    "train_freq",
-    "gradient_steps",
-    "target_kl",
-    "n_envs",
-}
-KNOWN |= {"target_update_interval", "target_entropy", "policy_kwargs", "use_sde"}
 
 
 def zoo_config(algorithm: str, entries: Any, env: str | None) -> tuple[dict[str, Any], list[str]]:
@@ -107,7 +95,10 @@ def translate(algorithm: str, given: Mapping[str, Any]) -> tuple[dict[str, Any],
     else:
         _replay(algorithm, rest, model, data)
     policy = _literal(rest.pop("policy_kwargs", {}))
+    policy = {name: value for name, value in policy.items() if value is not None}
     _networks(algorithm, policy, model)
+    if algorithm != "a2c" or not rest.pop("use_rms_prop", True) or "optimizer_class" in policy:
+        _optimizer(algorithm, policy, model)
     normalize = _literal(rest.pop("normalize", False))
     for theirs, ours in (("norm_obs", "normalize_observations"), ("norm_reward", "normalize_rewards")):
         if normalize and (normalize is True or normalize.pop(theirs, True)):
@@ -121,7 +112,7 @@ def translate(algorithm: str, given: Mapping[str, Any]) -> tuple[dict[str, Any],
     same: dict[str, Any] = {
         "policy": ("MlpPolicy", "MultiInputPolicy"),
         "use_sde": (False,),
-        "use_rms_prop": (True,),
+        "use_sde_at_warmup": (False,),
     }
     same |= {"optimize_memory_usage": (False,), "target_update_interval": (1,), "target_entropy": ("auto",)}
     if rest.get("use_sde") and "log_std" in model:  # It then scales another kind of noise.
@@ -188,6 +179,16 @@ def _networks(algorithm: str, policy: dict[str, Any], model: dict[str, Any]) -> 
         else {"n_critics": "critics"}
     )
     model |= {ours: policy.pop(theirs) for theirs, ours in own.items() if theirs in policy}
+
+
+def _optimizer(algorithm: str, policy: dict[str, Any], model: dict[str, Any]) -> None:
+    known = re.fullmatch(
+        r"(?:(?:torch|th)\.)?optim\.(?:\w+\.)?(\w+)", policy.get("optimizer_class", "optim.Adam")
+    )
+    usual = {"eps": 1e-5} if algorithm in ("ppo", "a2c") and known and known[1] == "Adam" else {}
+    if known and isinstance(policy.get("optimizer_kwargs", usual), dict):
+        model["optimizer"] = {"class": known[1]} | policy.pop("optimizer_kwargs", usual)
+        policy.pop("optimizer_class", None)
 
 
 def _schedule(value: Any) -> Any:

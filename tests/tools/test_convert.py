@@ -9,15 +9,18 @@ import zipfile
 import gymnasium as gym
 import numpy as np
 import pytest
+import sb3_contrib
 import stable_baselines3 as sb3
 import torch
 from gymnasium import spaces
 from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.sb2_compat.rmsprop_tf_like import RMSpropTFLike
 from stable_baselines3.common.vec_env import VecNormalize
 
-from lightning_rl import RLCLI, RLError, RLModule, convert
+from lightning_rl import RLCLI, SAC, RLError, RLModule, convert
 from lightning_rl.cli.main import main
 from lightning_rl.core import configs
+from lightning_rl.tools import sb3_models
 from tests.helpers import REPLAY, ROLLOUT, fit, weights
 from tests.toys import Any
 
@@ -29,8 +32,10 @@ SEEN, BOX, CHOICE = (
 
 
 def saved(name, env, **options):
-    options |= {} if name in ("PPO", "A2C") else {"buffer_size": 100}
-    model = getattr(sb3, name)("MlpPolicy", env, seed=0, device="cpu", **options)
+    options |= {} if name in ("PPO", "A2C", "TRPO") else {"buffer_size": 100}
+    model = getattr(sb3_contrib if name == "TRPO" else sb3, name)(
+        "MlpPolicy", env, seed=0, device="cpu", **options
+    )
     with torch.no_grad():  # A new policy's outputs are all near 0.
         for parameter in model.policy.parameters():
             parameter += 0.1 * torch.randn_like(parameter)
@@ -61,6 +66,12 @@ def assert_alike(model, normalize=lambda seen: seen):
         ("TD3", SEEN, BOX, {"net_arch": [16, 8]}),
         ("DDPG", SEEN, BOX, {"net_arch": [16]}),
         ("DQN", SEEN, CHOICE, {}),
+        ("PPO", spaces.Box(0, 255, (1, 4, 4), np.uint8), BOX, {}),
+        ("PPO", spaces.Box(0, 255, (1, 4, 4), np.uint8), CHOICE, {"normalize_images": False}),
+        ("DQN", spaces.Box(0, 9, (1, 4, 4), np.uint8), CHOICE, {}),
+        ("PPO", spaces.Box(0, 1, (5,), bool), BOX, {}),
+        ("PPO", spaces.Box(-9, 9, (3,), np.int64), BOX, {"activation_fn": torch.nn.LeakyReLU}),
+        ("TRPO", SEEN, BOX, {}),
     ],
 )
 def test_a_model_acts_alike(name, seen, action, policy):
@@ -88,15 +99,98 @@ def test_a_converted_model_tests_and_trains_on(name, capsys):
     assert 0 < (weights(agent) - before).abs().max() < 0.05
 
 
-def test_vec_normalize():
-    env = VecNormalize(make_vec_env("Pendulum-v1", seed=0))
-    model = saved("PPO", env, n_steps=64, n_epochs=1).learn(64)
+@pytest.mark.parametrize(
+    ("name", "options"), [("PPO", {}), ("SAC", {"clip_obs": 1}), ("A2C", {"clip_obs": 50, "epsilon": 0.1})]
+)
+def test_vec_normalize(name, options):
+    env = VecNormalize(make_vec_env("Pendulum-v1", seed=0), **options)
+    model = saved(name, env, **{"n_steps": 64, "n_epochs": 1} if name == "PPO" else {}).learn(64)
     model.save("model")
-    with pytest.raises(RLError, match="trained under VecNormalize"):
-        convert("model.zip", "a.ckpt")
-    np.savez("obs.npz", mean=env.obs_rms.mean, var=env.obs_rms.var)
+    if name != "SAC":
+        with pytest.raises(RLError, match="trained under VecNormalize"):
+            convert("model.zip", "a.ckpt")
+    np.savez("obs.npz", **(moments := {"mean": env.obs_rms.mean, "var": env.obs_rms.var}))
+    with pytest.raises(RLError, match="must hold mean, var, clip_obs and epsilon"):
+        convert("model.zip", "a.ckpt", statistics="obs.npz")
+    np.savez("obs.npz", **moments, clip_obs=env.clip_obs, epsilon=env.epsilon)
     convert("model.zip", "a.ckpt", statistics="obs.npz")
     assert_alike(model, env.normalize_obs)
+    if name == "SAC":  # Training goes on with the same limit.
+        warm = SAC(init_from="a.ckpt")
+        fit(warm, "Pendulum-v1", 44, **REPLAY)
+        assert warm.policy.normalizer({"observation": torch.full((1, 3), 99.0)}).tolist() == [[1, 1, 1]]
+
+
+def test_an_off_policy_model_that_shows_vec_normalize_needs_statistics():
+    def env():
+        return make_vec_env(lambda: Any(spaces.Box(90, 110, (2,)), CHOICE))
+
+    saved("DQN", VecNormalize(env())).learn(8).save("model")
+    with pytest.raises(RLError, match="trained under VecNormalize"):
+        convert("model.zip", "a.ckpt")
+    saved("DQN", env()).learn(8).save("model")
+    assert "VecNormalize, if it was used" in convert("model.zip", "a.ckpt")
+
+
+def test_a_conversion_that_acts_otherwise_is_not_written(monkeypatch):
+    saved("DQN", Any(spaces.Box(0, 255, (4,), np.uint8), CHOICE))
+    monkeypatch.setattr(sb3_models, "_for_our_inputs", lambda layer, *_: layer)
+    with pytest.raises(RLError, match="differs from the model"):
+        convert("model.zip", "a.ckpt")
+    assert not pathlib.Path("a.ckpt").exists()
+
+
+@pytest.mark.parametrize(("frequency", "ratio"), [(256, 0.5), ((512, "step"), 0.25), ((1, "episode"), 1)])
+def test_the_rate_of_updates_is_carried_over(frequency, ratio):
+    saved("DQN", Any(SEEN, CHOICE), train_freq=frequency, gradient_steps=128)
+    said = convert("model.zip", "a.ckpt")
+    assert torch.load("a.ckpt")["lightning_rl"]["data"]["init_args"]["updates_per_frame"] == ratio
+    assert ("train_freq" in said) == (ratio == 1)
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("PPO", {}),
+        ("PPO", {"policy_kwargs": {"optimizer_class": torch.optim.AdamW}}),
+        ("A2C", {}),
+        ("A2C", {"use_rms_prop": False}),
+        ("DQN", {"policy_kwargs": {"optimizer_kwargs": {"betas": (0.5, 0.9), "weight_decay": 0.1}}}),
+    ],
+)
+def test_the_optimizer_is_carried_over(name, options):
+    theirs = saved(name, Any(SEEN, CHOICE), **options).policy.optimizer
+    said = convert("model.zip", "a.ckpt").splitlines()
+    assert [line for line in said if "the state of the" not in line and "VecNormalize" not in line] == []
+    (ours,) = RLModule.load_from_checkpoint("a.ckpt").configure_optimizers()
+    assert type(ours) is type(theirs)
+    for key in theirs.defaults.keys() & {"lr", "eps", "betas", "alpha", "weight_decay"}:
+        assert ours.defaults[key] == pytest.approx(theirs.defaults[key])
+
+
+@pytest.mark.parametrize(
+    ("name", "action", "options", "named"),
+    [
+        ("TRPO", BOX, {}, "TRPO"),
+        ("A2C", BOX, {"policy_kwargs": {"optimizer_class": RMSpropTFLike}}, "RMSpropTFLike"),
+        ("PPO", spaces.Box(-3, 3, (2,), np.int64), {}, "rounded"),
+        ("SAC", BOX, {"replay_buffer_kwargs": {"handle_timeout_termination": False}}, "handle_timeout"),
+    ],
+)
+def test_what_is_not_carried_over_is_named(name, action, options, named):
+    saved(name, Any(SEEN, action), **options)
+    assert named in convert("model.zip", "a.ckpt")
+    assert type(RLModule.load_from_checkpoint("a.ckpt")).__name__ == name.replace("TRPO", "PPO")
+
+
+@pytest.mark.parametrize("source", ["model.zip", "ppo.yml"])
+def test_an_existing_file_is_not_replaced(source):
+    saved("PPO", Any(SEEN, BOX))
+    pathlib.Path("ppo.yml").write_text("CartPole-v1: {n_timesteps: 100}")
+    pathlib.Path("mine").write_text("trained for a week")
+    with pytest.raises(RLError, match="mine exists already"):
+        convert(source, "mine")
+    assert pathlib.Path("mine").read_text() == "trained for a week"
 
 
 class Touch:
@@ -122,6 +216,9 @@ def test_nothing_is_unpickled():
 def test_what_cannot_act_alike_is_refused():
     saved("SAC", Any(SEEN, BOX), use_sde=True)
     with pytest.raises(RLError, match="use_sde"):
+        convert("model.zip", "a.ckpt")
+    saved("DQN", Any(SEEN, CHOICE), policy_kwargs={"activation_fn": torch.nn.PReLU})
+    with pytest.raises(RLError, match="PReLU"):
         convert("model.zip", "a.ckpt")
     saved("DQN", Any(SEEN, CHOICE))
     with pytest.raises(RLError, match="env does not fit"):
@@ -161,7 +258,7 @@ def test_a_zoo_entry_becomes_a_config_that_runs():
     wanted |= {"normalize_observations": True, "normalize_rewards": False}
     assert {name: agent.hparams[name] for name in wanted} == wanted
     with pytest.raises(RLError, match="Did you mean CartPole-v1"):
-        convert("ppo.yml", "c.yaml", env="Cartpole-v1")
+        convert("ppo.yml", "d.yaml", env="Cartpole-v1")
 
 
 def test_a_zoo_dqn_counts_its_target_in_updates():
