@@ -1,6 +1,8 @@
 """Recording Minari datasets."""
 
 import copy
+import pathlib
+import tempfile
 import warnings
 from collections.abc import Sequence
 from typing import Any
@@ -11,9 +13,10 @@ from tqdm.auto import tqdm
 
 from lightning_rl.core.names import Component
 from lightning_rl.core.seeds import derive, isolated
-from lightning_rl.errors import ConfigError, check_int, require
+from lightning_rl.errors import ConfigError, RLError, check_int, require
 from lightning_rl.module import RLModule
 from lightning_rl.specs import pick
+from lightning_rl.tools.env_specs import spec_as_json
 from lightning_rl.tools.playing import PathLike, episode, saved_factory, single_env
 
 
@@ -40,18 +43,23 @@ def collect_dataset(
     """
     minari = require("minari", "minari", "Recording a dataset needs Python 3.11 or later, and")
     try:
-        minari.dataset.minari_dataset.parse_dataset_id(dataset)
+        namespace, *_ = minari.dataset.minari_dataset.parse_dataset_id(dataset)
     except (ValueError, TypeError) as error:
         raise ConfigError(f"dataset must be an id such as pendulum/mixed-v0, got {dataset}.") from error
-    if dataset in minari.list_local_datasets():
+    if (folder := minari.storage.get_dataset_path(dataset)).exists():
         raise ConfigError(f"dataset: {dataset} exists already. Choose another id or version.")
     paths: Any = ckpt_path if isinstance(ckpt_path, (list, tuple)) else [ckpt_path]
     agents, factory = [RLModule.load_from_checkpoint(path) for path in paths], saved_factory(paths[0], env)
-    buffers = []
+    buffers, max_steps = [], check_int("max_steps", max_steps)
+    metadata = {"dataset_id": dataset, "minari_version": minari.__version__}
     with isolated(seed, torch.device("cpu")), single_env(factory, agents[0]) as made:
         spec = factory.spec_of(made)
         for agent in agents:
             agent.check_can_act(spec)
+        try:
+            metadata["env_spec"] = spec_as_json(made, factory)
+        except TypeError as error:
+            warnings.warn(f"Minari will not be able to recover this dataset's env: {error}.", stacklevel=2)
         for number in tqdm(range(check_int("episodes", episodes)), "Collecting", unit=" episodes"):
             agent, own_seed = agents[number % len(agents)], derive(seed, "dataset", number)
             steps = map(copy.deepcopy, episode(agent, made, own_seed, max_steps, deterministic=not explore))
@@ -69,10 +77,21 @@ def collect_dataset(
                     infos={mask: np.stack([info[mask] for info in infos])} if mask in infos[0] else {},
                 )
             )
-    with warnings.catch_warnings():  # About the author and links that a published dataset would have.
-        warnings.simplefilter("ignore", UserWarning)
-        spaces = {"observation_space": made.observation_space, "action_space": made.action_space}
-        return minari.create_dataset_from_buffers(dataset, buffers, **spaces, jpeg_encoding=False)
+    try:
+        if namespace and namespace not in minari.namespace.list_local_namespaces():
+            minari.namespace.create_namespace(namespace)
+        # Minari overlooks hidden folders, so a part of the episodes never passes for the dataset.
+        with tempfile.TemporaryDirectory(prefix=".", dir=folder.parent) as hidden:
+            (draft := pathlib.Path(hidden, "dataset")).mkdir()
+            storage = minari.dataset.minari_storage.MinariStorage.new(
+                draft / "data", made.observation_space, made.action_space, jpeg_encoding=False
+            )
+            storage.update_metadata(metadata)
+            storage.update_episodes(buffers)
+            draft.rename(folder)
+    except (OSError, RuntimeError) as error:
+        raise RLError(f"Cannot write {folder}: {' '.join(str(error).split())}") from error
+    return minari.load_dataset(dataset)
 
 
 def _stacked(space: Any, values: Sequence[Any]) -> Any:
