@@ -1,23 +1,30 @@
 """Several seeds of a config, or a search over its options."""
 
+import hashlib
 import json
 import logging
 import math
 import pathlib
+import pprint
 import re
 import statistics
-import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from lightning.pytorch import Callback, Trainer
 
+from lightning_rl.checkpoint.io import write_files
+from lightning_rl.cli import spaces
 from lightning_rl.cli.options import BASES, merge
 from lightning_rl.cli.training import RLCLI
 from lightning_rl.core import configs
 from lightning_rl.errors import ConfigError, RunError, check_int, require
 
 _log = logging.getLogger(__name__)
+#: What a sweep leaves in its folder, once it has trained anything.
+_RESULTS = ("seed_*/**/*.ckpt", "seed_*/result.json", "trial_*", "study.db", "best.yaml")
+#: The options that a search sets for every trial.
+_FIXED = ("data.seed", "data.test_episodes", "data.test_envs")
 
 
 def sweep(
@@ -25,8 +32,8 @@ def sweep(
     output: str | pathlib.Path = "sweep",
     *,
     seeds: Sequence[int] = (),
-    space: str | Mapping[str, Any] | None = None,
-    trials: int = 20,
+    space: str | pathlib.Path | Mapping[str, Any] | None = None,
+    trials: int | None = None,
     storage: str | None = None,
 ) -> dict[Any, Any]:
     """Train a config on several seeds, or search its options. Run it again to go on.
@@ -39,54 +46,65 @@ def sweep(
         output: The folder for the runs.
         seeds: The seeds to train: by default 0, 1 and 2, or in a search only 0.
         space: A YAML file, or a mapping, from options such as `model.lr` to a list of choices or
-            to `{low, high, log}`. A trial's score is its best validation return.
-        trials: How many trials the search is to have in all.
+            to `{low, high, log, step}`. A trial's score is its best validation return.
+        trials: How many trials the search is to have in all: by default 20. None is trained twice.
         storage: A database URL that several machines can share; by default SQLite in `output`.
     """
-    folder, words = pathlib.Path(output), [f"--config={config}"]
+    folder, base = pathlib.Path(output), configs.read(config)
+    if space is None and (trials is not None or storage):
+        raise ConfigError(f"{'storage' if storage else 'trials'} applies to a search. Give a space too.")
+    words, seeds = [f"--config={config}", *_on_one_device(base)], [*dict.fromkeys(seeds)]
     merge(words)  # A fault in the config would fail every run alike.
-    folder.mkdir(parents=True, exist_ok=True)
-    noted, content = folder / "base.json", json.dumps(configs.read(config), skipkeys=True)
-    if noted.exists() and json.loads(noted.read_text(), parse_constant=str) != json.loads(
-        content, parse_constant=str
+    noted, content = folder / "base.json", json.dumps(base, skipkeys=True)
+    if any(any(folder.glob(pattern)) for pattern in _RESULTS) and not (
+        noted.exists() and _comparable(noted.read_text()) == _comparable(content)
     ):
         raise ConfigError(f"output: {folder} holds a sweep of another config. Choose a new folder.")
-    noted.write_text(content)
+    write_files({noted: content.encode()})
     if space is None:
         return {seed: _seed(words, folder / f"seed_{seed}", seed) for seed in seeds or (0, 1, 2)}
-    ranges = configs.read(space) if isinstance(space, str) else space
+    ranges = space if isinstance(space, Mapping) else configs.read(str(space))
     url = storage or f"sqlite:///{(folder / 'study.db').resolve().as_posix()}"
-    return _search(config, folder, seeds or (0,), ranges, check_int("trials", trials), url)
+    count = check_int("trials", 20 if trials is None else trials)
+    return _search(config, words, folder, seeds or (0,), ranges, count, url)
 
 
-class _OneDevice(RLCLI):
-    """A further rank would run the whole sweep again, and average its own trial's gradients with ours."""
+def _comparable(text: str) -> Any:
+    return json.loads(text, parse_constant=str)
 
-    def instantiate_trainer(self, **kwargs: Any) -> Trainer:
-        options = self.config_init.fit.trainer
-        listed = re.findall(r"\d+", str(options.devices)) if re.search(r"[\[,]", str(options.devices)) else []
-        if options.num_nodes != 1 or len(listed) > 1 or not (listed or options.devices in ("auto", 1, "1")):
-            warnings.warn(
-                "A sweep uses one device for each run, whatever trainer.devices says.", stacklevel=1
+
+def _on_one_device(config: Mapping[str, Any]) -> list[str]:
+    """The options that keep a run on one device.
+
+    A further rank would run the whole sweep again, and average its own trial's gradients with ours.
+    """
+    given = {f"trainer.{name}": value for name, value in (config.get("trainer") or {}).items()} | {**config}
+    for name, single in (("devices", r"auto|1|\[\d+\]|\d+,"), ("num_nodes", "1"), ("strategy", "auto")):
+        value = given.get(f"trainer.{name}")
+        if value is not None and not re.fullmatch(single, str(value)):
+            raise ConfigError(
+                f"trainer.{name} is {value}, but a sweep trains each run on one device. Leave it out, or "
+                "choose a device with trainer.devices: [INDEX]."
             )
-        one = {"devices": [int(listed[0])] if listed else 1, "num_nodes": 1, "strategy": "auto"}
-        return super().instantiate_trainer(**kwargs | one)
+    return ["--trainer.devices=1"] if given.get("trainer.devices") in (None, "auto") else []
 
 
 def _seed(words: list[str], folder: pathlib.Path, seed: int) -> float | None:
     result = folder / "result.json"
     if not result.exists():
         last = next(folder.glob("lightning_logs/*/checkpoints/last.ckpt"), None)
-        where = f"--ckpt_path={last}" if last else f"--trainer.default_root_dir={folder}"
+        # Without a root of its own, a resumed run stays in its folder.
+        where = [f"--ckpt_path={last}"] if last else []
+        where.append(f"--trainer.default_root_dir={'null' if last else folder}")
         print(f"Seed {seed}")
         try:
-            outcome = _OneDevice(args=["fit", *words, f"--data.seed={seed}", where]).result
+            outcome = RLCLI(args=["fit", *words, f"--data.seed={seed}", *where]).result
         except ConfigError:
             raise
         except Exception:
             _log.exception("Seed %d failed.", seed)
             return None
-        result.write_text(json.dumps(outcome))
+        write_files({result: json.dumps(outcome).encode()})
     outcome = json.loads(result.read_text())
     return outcome.get("test/return", outcome.get("test/estimated_return", math.nan))
 
@@ -107,13 +125,7 @@ class _Scorer(Callback):
                 trainer.should_stop |= self.pruned
 
 
-def _as_option(choice: Any) -> str:
-    """A choice as text, since it may be a list or a mapping. Studies hold JSON wherever that is exact."""
-    text = json.dumps(choice, skipkeys=True)
-    return text if repr(configs.parse_option(text)) == repr(choice) else configs.dump(choice, line=True)
-
-
-def _check_unchanged(study: Any, distributions: dict[str, Any], seeds: Sequence[int]) -> None:
+def _check_unchanged(study: Any, config: str, distributions: dict[str, Any], seeds: Sequence[int]) -> None:
     for tried in (trial.distributions for trial in study.trials if trial.distributions):
         if changed := [
             name for name in {*tried, *distributions} if tried.get(name) != distributions.get(name)
@@ -123,29 +135,34 @@ def _check_unchanged(study: Any, distributions: dict[str, Any], seeds: Sequence[
             )
     if (before := study.user_attrs.get("seeds", [*seeds])) != [*seeds]:
         raise ConfigError(f"seeds: the search so far used {before}. Choose a new output or storage.")
+    # Machines that share a storage may differ in their Trainer.
+    learnt = {key: value for key, value in configs.read(config).items() if key.partition(".")[0] in BASES}
+    digest = hashlib.sha256(pprint.pformat(learnt).encode()).hexdigest()
+    if study.user_attrs.get("config", digest) != digest:
+        raise ConfigError(f"storage: its study {study.study_name} is of another config. Rename this config.")
     study.set_user_attr("seeds", [*seeds])
-
-
-def _distribution(optuna: Any, name: str, given: Any) -> Any:
-    if name.partition(".")[0] not in BASES:
-        raise ConfigError(f"space: {name} must be an option under model. or data.")
-    try:
-        if isinstance(given, list):
-            return optuna.distributions.CategoricalDistribution([*map(_as_option, given)])
-        whole = isinstance(given["low"], int) and isinstance(given["high"], int)
-        return getattr(optuna.distributions, "IntDistribution" if whole else "FloatDistribution")(**given)
-    except (TypeError, KeyError, ValueError) as error:
-        raise ConfigError(
-            f"space: {name} must be a list of choices or {{low, high, log}}: {error}"
-        ) from error
+    study.set_user_attr("config", digest)
 
 
 def _search(
-    config: str, folder: pathlib.Path, seeds: Sequence[int], space: Mapping[str, Any], trials: int, url: str
+    config: str,
+    words: list[str],
+    folder: pathlib.Path,
+    seeds: Sequence[int],
+    space: Mapping[str, Any],
+    trials: int,
+    url: str,
 ) -> dict[str, Any]:
     optuna = require("optuna", "sweep", "A search")
-    distributions = {name: _distribution(optuna, name, given) for name, given in space.items()}
-    merge([f"--config={config}", *(f"--{name}=0" for name in space)], may_choose=True)  # Are the names right?
+    if not space:
+        raise ConfigError("space names no option.")
+    for name in space:
+        if not re.match(r"(model|data)\.", name) or name in _FIXED:
+            raise ConfigError(
+                f"space: {name} must be an option under model. or data., but not a seed or test."
+            )
+    parts = merge([*words, *(f"--{name}=0" for name in space)], may_choose=True).parts  # It checks the names.
+    distributions = {name: spaces.distribution(optuna, name, given, parts) for name, given in space.items()}
     optuna.logging.set_verbosity(optuna.logging.WARNING)
     try:
         pruner = optuna.pruners.MedianPruner(n_startup_trials=3, n_warmup_steps=2)
@@ -153,26 +170,26 @@ def _search(
         study = optuna.create_study(storage=url, load_if_exists=True, **options)
     except Exception as error:  # Each database driver has its own.
         raise ConfigError(f"storage: cannot open it: {str(error).splitlines()[0]}") from error
-    _check_unchanged(study, distributions, seeds)
+    if (folder / "best.yaml").exists() and not study.trials:
+        raise ConfigError(f"output: {folder} holds the best.yaml of another search. Choose a new folder.")
+    _check_unchanged(study, config, distributions, seeds)
     states = optuna.trial.TrialState
 
     def words_of(params: Mapping[str, Any]) -> list[str]:
-        return [f"--config={config}", *(f"--{name}={value}" for name, value in params.items())]
+        return [*words, *(f"--{name}={value}" for name, value in params.items())]
 
-    def ended() -> int:
-        return sum(t.state.is_finished() and "interrupted" not in t.user_attrs for t in study.trials)
-
-    while (done := ended()) < trials:
-        trial, scores = study.ask(distributions), []
-        print(f"Trial {done + 1} of {trials}: {trial.params}")
+    while (done := len(spaces.ended(study))) < trials:
+        if (trial := spaces.new_trial(optuna, study, distributions)) is None:
+            print("Every point of the space has been tried.")
+            break
+        scores, root = [], folder / f"trial_{trial.number}"
+        print(f"Trial {done + 1} of {trials}, in {root}: {trial.params}")
         try:
             for seed in seeds:
-                scorer, root = _Scorer(trial, seed == seeds[0]), folder / f"trial_{trial.number}"
+                scorer = _Scorer(trial, seed == seeds[0])
                 more = [f"--data.seed={seed}", f"--trainer.default_root_dir={root}", "--data.test_episodes=0"]
                 more.append("--data.test_envs=null")
-                _OneDevice(
-                    args=["fit", *words_of(trial.params), *more], trainer_defaults={"callbacks": [scorer]}
-                )
+                RLCLI(args=["fit", *words_of(trial.params), *more], trainer_defaults={"callbacks": [scorer]})
                 if not scorer.returns:
                     raise RunError("A search needs validation, and the run had none.")
                 scores.append(max(scorer.returns))
@@ -193,8 +210,8 @@ def _search(
     parts = merge(words_of(study.best_params), may_choose=True).parts
     best = {key: value for key, value in configs.read(config).items() if key.partition(".")[0] not in BASES}
     best |= {name: part.to_config(exact=True) for name, part in parts.items()}
-    (folder / "best.yaml").write_text(configs.dump(best), "utf-8")
-    print(f"Best validation return: {study.best_value:.1f}\nConfig: {folder / 'best.yaml'}")
+    write_files({folder / "best.yaml": configs.dump(best).encode()})
+    print(f"Best validation return: {study.best_value:.5g}\nConfig: {folder / 'best.yaml'}")
     return {
         name: configs.parse_option(v) if isinstance(v, str) else v for name, v in study.best_params.items()
     }

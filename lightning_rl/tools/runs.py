@@ -4,6 +4,7 @@ import collections
 import csv
 import dataclasses
 import json
+import os
 import pathlib
 import pprint
 from collections.abc import Sequence
@@ -15,18 +16,21 @@ from lightning_rl.core import configs
 from lightning_rl.errors import ConfigError, suggestion
 
 # Options that do not change what is learnt.
-_INCIDENTAL = ("seed", "test_episodes", "save_buffer", "buffer_dir", "frames_per_log", "roles")
-# Those that change when a run is made longer.
-_LENGTH = ("total_frames", "frames_per_epoch")
+_INCIDENTAL = ("test_episodes", "save_buffer", "buffer_dir", "frames_per_log", "roles")
+# Those that may change when a run is made longer.
+_FREE = ("total_frames", "frames_per_epoch", "seed")
 _UNSET = "unset"
 
 Rows = list[dict[str, float]]
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(eq=False)
 class Run:
-    """One metric's curve, and the options of the run that logged it."""
+    """One metric's curve, which is empty if it was never logged, and the run that it is from."""
 
+    folder: pathlib.Path
+    is_finished: bool
+    seed: int | None
     options: dict[str, Any]
     frames: np.ndarray
     seconds: np.ndarray
@@ -59,7 +63,7 @@ class _Session:
         """Whether `child` is the same run, and not a branch of one that is complete in itself."""
         if self.note.get("end") is None or child.folder.parent.name == "resumed":
             return True
-        ours, theirs = ({k: v for k, v in s.options.items() if k not in _LENGTH} for s in (self, child))
+        ours, theirs = ({k: v for k, v in s.options.items() if k not in _FREE} for s in (self, child))
         return child.note["start"] == self.note["end"] and ours == theirs
 
 
@@ -75,8 +79,11 @@ def _sessions(files: set[pathlib.Path]) -> list[_Session]:
     for file in sorted(files, key=order):
         path, run = file.with_name("session.json"), order(file)[0]
         # Without a note, a folder under `resumed` follows the one before it.
-        note = json.loads(path.read_bytes()) if path.exists() else {"name": file, "parent": latest.get(run)}
-        named[note["name"]] = _Session(file.parent, note, _rows(file), _options(file.parent, note))
+        note: Any = (
+            json.loads(path.read_bytes()) if path.exists() else {"name": file, "parent": latest.get(run)}
+        )
+        rows = _rows(file, note.get("start", 0))
+        named[note["name"]] = _Session(file.parent, note, rows, _options(file.parent, note))
         latest[run] = note["name"]
     for session in named.values():
         parent = named.get(session.note["parent"])
@@ -89,7 +96,7 @@ def _sessions(files: set[pathlib.Path]) -> list[_Session]:
 
 
 def read_runs(folders: Sequence[Any], metric: str) -> list[Run]:
-    """Every training run in or below the folders that has logged `metric`."""
+    """Every training run in or below the folders, with its curve of `metric`."""
     files: set[pathlib.Path] = set()
     for folder in map(pathlib.Path, folders):
         if not folder.is_dir():
@@ -103,19 +110,27 @@ def read_runs(folders: Sequence[Any], metric: str) -> list[Run]:
         rows = session.history()
         seen.update(name for row in rows for name in row)
         points, clock = (_column(rows, name) for name in (metric, "time/elapsed"))
-        if points:
-            seconds = np.interp(list(points), [0, *clock], [0, *clock.values()])
-            runs.append(Run(session.options, np.array([*points]), seconds, np.array([*points.values()])))
-    if not runs:
+        seconds = np.interp(list(points), [0, *clock], [0, *clock.values()])
+        options, curve = dict(session.options), (np.array([*points]), seconds, np.array([*points.values()]))
+        is_finished = session.note.get("end") is not None
+        runs.append(Run(session.folder, is_finished, options.pop("seed", None), options, *curve))
+    if metric not in seen:
         raise ConfigError(f"No training run there has logged {metric}.{suggestion(metric, seen)}")
     return runs
 
 
-def _rows(file: pathlib.Path) -> Rows:
+def _rows(file: pathlib.Path, reached: float) -> Rows:
+    """The rows of a session that started at the frame `reached`, in the order of their frames."""
     lines = file.read_text("utf-8-sig").splitlines(keepends=True)
     whole = [line for line in lines if line.endswith("\n")]  # A run may be writing the last.
     try:
         rows = [{k: float(v) for k, v in row.items() if v} for row in csv.DictReader(whole)]
+        for row in rows:
+            if "time/elapsed" in row:
+                reached = row["step"]
+            elif any(name.startswith("test/") for name in row):
+                # A test is logged at its checkpoint's frame, but it took the whole run to choose that one.
+                row["step"] = reached
         return sorted(filter(None, rows), key=lambda row: row["step"])
     except (ValueError, TypeError, KeyError) as error:
         raise ConfigError(f"{file} is not as a run writes it: {error!r}.") from error
@@ -139,7 +154,10 @@ def _options(folder: pathlib.Path, note: dict[str, Any]) -> dict[str, Any]:
 
 
 def group(runs: Sequence[Run]) -> dict[str, list[Run]]:
-    """Runs with equal options, under a label of their agent, env and what sets them apart."""
+    """Runs with equal options, under a label of their agent, env and what sets them apart.
+
+    Runs that share a seed are no independent samples, so they are kept apart, and named by their folders.
+    """
     alike = collections.defaultdict(list)
     for run in runs:
         alike[pprint.pformat(run.options)].append(run)
@@ -154,6 +172,26 @@ def group(runs: Sequence[Run]) -> dict[str, list[Run]]:
         keys = dict.fromkeys(key for options in rivals for key in options)
         differing = [k for k in keys if len({pprint.pformat(r.get(k, _UNSET)) for r in rivals}) > 1]
         words = [title(members[0]), *(f"{key}={ours.get(key, _UNSET)}" for key in differing)]
-        label = " ".join(words).strip() or "run"
-        labelled[f"{label} ({len(labelled) + 1})" if label in labelled else label] = members  # 1 and "1".
+        root = os.path.commonpath([run.folder for run in members])
+        for folder, part in _with_distinct_seeds(members, pathlib.Path(root)).items():
+            label = " ".join(words).strip() or "run"
+            label += "" if str(folder) == root else f" in {folder.relative_to(root).as_posix()}"
+            labelled[f"{label} ({len(labelled) + 1})" if label in labelled else label] = part  # 1 and "1".
     return labelled
+
+
+def _with_distinct_seeds(runs: list[Run], folder: pathlib.Path) -> dict[pathlib.Path, list[Run]]:
+    """The runs of `folder`, divided among the folders below it as far as needed for no seed to repeat."""
+    # An attempt that was given up and started again beside it does not divide the others.
+    done = {(run.folder.parent, run.seed) for run in runs if run.is_finished}
+    given_up = [run for run in runs if not run.is_finished and (run.folder.parent, run.seed) in done]
+    rest, parts = [run for run in runs if run not in given_up], {}
+    if len({run.seed for run in rest}) == len(rest):
+        parts[folder] = rest
+    else:
+        below = collections.defaultdict(list)
+        for run in rest:
+            below[folder.joinpath(*run.folder.relative_to(folder).parts[:1])].append(run)
+        for inner, own in below.items():
+            parts |= _with_distinct_seeds(own, inner)
+    return parts | {run.folder: [run] for run in given_up}

@@ -1,11 +1,12 @@
+import json
 import pathlib
 import sys
 
 import numpy as np
 import optuna
 import pytest
-import torch
 import yaml
+from matplotlib.figure import Figure
 
 from lightning_rl import RLError, RLModule, report, sweep
 from lightning_rl.cli.main import main
@@ -132,12 +133,138 @@ def test_a_missing_extra_is_named(module, words, extra, monkeypatch, capsys):
     assert f'pip install ".[{extra}]"' in capsys.readouterr().err
 
 
-def test_a_sweep_uses_one_device():
-    pathlib.Path("c.yaml").write_text(pathlib.Path("c.yaml").read_text() + "trainer.devices: 2\n")
-    with pytest.warns(UserWarning, match="one device for each run"):
-        assert sweep("c.yaml", seeds=[0]) == {0: 1}
-    saved = torch.load(next(pathlib.Path("sweep").rglob("last.ckpt")))
-    assert len(saved["lightning_rl"]["run"]["ranks"]) == 1
+def add(line):
+    pathlib.Path("c.yaml").write_text(pathlib.Path("c.yaml").read_text() + line + "\n")
+
+
+@pytest.mark.parametrize(
+    "option", ["devices: 2", "devices: -1", "devices: [0, 1]", "num_nodes: 2", "strategy: ddp"]
+)
+def test_a_sweep_refuses_several_devices(option):
+    add(f"trainer.{option}")
+    for space in (None, {"model.lr": [0.1]}):
+        with pytest.raises(RLError, match=f"trainer.{option.partition(':')[0]} is .* one device"):
+            sweep("c.yaml", space=space)
+    assert not pathlib.Path("sweep").exists()
+
+
+def tried():
+    study = optuna.load_study(study_name="c", storage="sqlite:///sweep/study.db")
+    return [trial.params for trial in study.trials if pathlib.Path(f"sweep/trial_{trial.number}").exists()]
+
+
+def test_a_range_has_its_options_type():
+    add("data.total_frames: 40")
+    space = {"model.gamma": {"low": 0, "high": 1}, "data.batch_size": {"low": 4, "high": 8}}
+    best = sweep("c.yaml", space=space | {"model.epsilon": {"low": 0, "high": 1}}, trials=1)
+    assert 0 < best["model.gamma"] < 1 and 0 < best["model.epsilon"] < 1
+    assert type(best["data.batch_size"]) is int
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"space": {"model.optimizer.weight_decay": {"low": 0, "high": 1}}}, "write low as a fraction"),
+        ({"space": {"data.batch_size": {"low": 0.5, "high": 8}}}, "takes whole numbers"),
+        ({"space": {"data.seed": [1, 2]}}, "not a seed"),
+        ({"space": {}}, "names no option"),
+        ({"trials": 5}, "trials applies to a search"),
+    ],
+)
+def test_what_a_sweep_would_ignore_or_guess_is_refused(options, message):
+    with pytest.raises(RLError, match=message):
+        sweep("c.yaml", **options)
+
+
+def test_no_trial_is_trained_twice(capsys):
+    add("data.total_frames: 40")
+    space = {"model.lr": [0.1, 0.2, 0.1], "model.gamma": {"low": 0.1, "high": 0.3, "step": 0.1}}
+    sweep("c.yaml", space=space, trials=6)
+    assert len({(trial["model.lr"], round(trial["model.gamma"], 3)) for trial in tried()}) == 6
+    sweep("c.yaml", space=space, trials=9)
+    assert len(tried()) == 6
+    assert "Every point of the space has been tried" in capsys.readouterr().out
+
+
+def test_a_sweep_keeps_to_its_own_folder_and_study():
+    add("data.total_frames: 40")
+    space = {"model.lr": [0.1]}
+    pathlib.Path("best.yaml").write_text("mine")
+    with pytest.raises(RLError, match="Choose a new folder"):
+        sweep("c.yaml", ".", space=space)
+    sweep("c.yaml", space=space)
+    with pytest.raises(RLError, match=r"best\.yaml of another search"):
+        sweep("c.yaml", space={"model.lr": [0.2]}, storage="sqlite:///other.db")
+    add("model.gamma: 0.5")
+    with pytest.raises(RLError, match="is of another config"):
+        sweep("c.yaml", "second", space=space, storage="sqlite:///sweep/study.db")
+
+
+def test_a_config_can_be_mended_while_nothing_is_trained():
+    add("data.total_frames: 40")
+    good = pathlib.Path("c.yaml").read_text()
+    add("data.env: CartPol-v1")
+    with pytest.raises(RLError, match="Did you mean"):
+        sweep("c.yaml", seeds=[0])
+    pathlib.Path("c.yaml").write_text(good)
+    assert sweep("c.yaml", seeds=[0])[0] is not None
+
+
+def rows_of(table):
+    return [[cell.strip() for cell in line.split("|")[1:5]] for line in table.splitlines()[2:]]
+
+
+def test_runs_that_share_a_seed_are_named_by_folder():
+    for name, score in (("before", 116), ("after", 2925)):
+        for seed in (0, 1):
+            log(folder := f"runs/{name}/seed_{seed}/logs/version_1", [0, score], seed=seed)
+            note = {"name": folder, "parent": None, "end": 200}
+            pathlib.Path(folder, "session.json").write_text(json.dumps(note))
+    wanted = [["PPO Env-v0 in after", "2", "200", "2925.0"], ["PPO Env-v0 in before", "2", "200", "116.0"]]
+    assert rows_of(report("runs")) == wanted
+    log("runs/after/seed_1/logs/version_0", [3], seed=1)  # It was killed before its first checkpoint.
+    assert rows_of(report("runs")) == [
+        *wanted,
+        ["PPO Env-v0 in after/seed_1/logs/version_0", "1", "100", "3.0"],
+    ]
+
+
+def test_a_test_counts_at_the_end_of_its_run():
+    add("model.lr: 0")
+    sweep("c.yaml", seeds=[0, 1])
+    assert rows_of(report("sweep", metric="test/return"))[0][1:3] == ["2", "200"]
+    for seed, best in enumerate((100, 300)):
+        log(f"runs/{seed}", [], seed=seed)
+        lines = f"step,test/return,time/elapsed\n100,,1\n300,,2\n400,,3\n{best},7,\n"
+        pathlib.Path(f"runs/{seed}/metrics.csv").write_text(lines)
+    assert rows_of(report("runs", metric="test/return")) == [["PPO Env-v0", "2", "400", "7.0"]]
+
+
+def test_a_report_hides_no_run_and_no_digit():
+    for seed, returns in enumerate([[0.012], [0.014], ["", ""]]):
+        log(f"runs/a{seed}", returns, seed=seed, lr=1)
+    log("runs/b", [""], lr=2)
+    for seed, value in enumerate([1, 2, 3, "nan"]):
+        log(f"runs/c{seed}", [value], seed=seed, lr="__x__")
+    assert rows_of(report("runs")) == [
+        ["PPO Env-v0 lr=1", "2 of 3", "100", "0.013"],
+        ["PPO Env-v0 lr=2", "0 of 1", "", "not logged"],
+        [r"PPO Env-v0 lr=\_\_x\_\_", "4", "100", "nan"],
+    ]
+
+
+def test_many_configs_leave_room_for_the_plots(monkeypatch):
+    for number in range(20):
+        log(f"runs/{number:02}", [0, number], **{f"$option_{i}^$": 1 / (7 * number + 3) for i in range(9)})
+    figures, save = [], Figure.savefig
+    monkeypatch.setattr(Figure, "savefig", lambda self, *a, **k: (figures.append(self), save(self, *a, **k)))
+    assert rows_of(report("runs"))[19][0].startswith("20: PPO")
+    plots = [plot.get_window_extent() for plot in figures[0].axes]
+    legends = [plot.get_legend() for plot in figures[0].axes[1::2]]
+    assert all(plot.width > 400 and plot.height > 300 for plot in plots)
+    assert sum(len(legend.get_texts()) for legend in legends) == 20
+    for box in (legend.get_window_extent() for legend in legends):
+        assert box.count_overlaps(plots) == 0 and box.x1 <= figures[0].bbox.x1 and box.y0 >= 0
 
 
 def test_two_groups_never_share_a_label():
@@ -175,7 +302,7 @@ def test_every_run_counts_once_in_its_own_group():
     assert curves("runs/finished", "runs/tuned") == [whole, [*whole, 240]]
     fit("runs/half", "--trainer.precision=bf16-mixed")
     groups = group(read_runs(["runs"], "val/return"))
-    assert sorted(map(len, groups.values())) == [1, 1, 2]
+    assert sorted(map(len, groups.values())) == [1, 1, 1, 1]  # The first two share their seed.
     assert sum("precision=bf16-mixed" in label for label in groups) == 1
 
 
@@ -190,6 +317,6 @@ def test_a_search_notices_another_space_or_other_seeds():
 
 
 def test_a_sweep_without_a_test_succeeds(capsys):
-    pathlib.Path("c.yaml").write_text(pathlib.Path("c.yaml").read_text() + "data.test_episodes: 0\n")
+    add("data.test_episodes: 0")
     main(["sweep", "--config", "c.yaml", "--seeds", "0"])
     assert "{0: nan}" in capsys.readouterr().out
