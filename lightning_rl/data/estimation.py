@@ -5,12 +5,14 @@ longest episode. Each fit is a local quadratic regression on the nearest logged 
 training and no tuning, and the same weights always give the same number.
 """
 
+import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import numpy as np
 import torch
 from torch import Tensor
+from tqdm.auto import tqdm
 
 from lightning_rl.core.fields import REWARD, TERMINATED, Fields
 from lightning_rl.core.statistics import margin
@@ -19,6 +21,22 @@ from lightning_rl.data.transitions import Transitions
 from lightning_rl.specs import Key, Space
 
 _MOST_ROWS, _MOST_PROBES, _KEPT_STEPS = 30_000, 1000, 32
+#: The most coordinates that a category has.
+_WIDTH = 128
+#: The relative error that skipping an episode's remaining steps may cause.
+_TOLERANCE = 1e-6
+
+
+@functools.cache
+def _codes(count: int) -> Tensor:
+    """A point for each category, all about equally far apart: one-hot, or random signs if there are many."""
+    if count <= _WIDTH:
+        return torch.eye(count, dtype=torch.float64)
+    return torch.from_numpy(np.random.RandomState(0).choice([-1.0, 1.0], (count, _WIDTH)) / _WIDTH**0.5)
+
+
+def _with_progress(steps: Iterable[int], title: str) -> Iterable[int]:
+    return tqdm(steps, title, leave=False, unit=" steps", delay=1)
 
 
 class Estimator:
@@ -70,9 +88,10 @@ class Estimator:
         values, (spread, mean) = values.double().reshape(len(values), -1), self._moments[key]
         if leaf.is_box:
             return (values - mean) / torch.where(spread > 0, spread, 1)
-        lows = leaf.bounds()[0].ravel()
-        choices = [values[:, i, None] == torch.arange(n) + lows[i] for i, n in enumerate(leaf.choices)]
-        return torch.cat(choices, 1).double()
+        places = (values - torch.from_numpy(leaf.bounds()[0].ravel())).long()
+        # A value outside its space is none of the categories.
+        parts = zip(places.T, leaf.choices, strict=True)
+        return torch.cat([_codes(n)[at % n] * (at == at % n)[:, None] for at, n in parts], 1)
 
     def __call__(self, policy: Callable[[Fields], Fields]) -> dict[str, float]:
         """The metrics of a policy, which maps `[rows, ...]` inputs to actions."""
@@ -116,25 +135,62 @@ class Estimator:
         last, earlier = (
             self._fit(queries, neighbours, c) for c in (torch.ones_like(goes_on), ~self._is_final)
         )
-        value, kept, stride = reward.new_zeros(len(queries)), [], math.ceil(steps / _KEPT_STEPS)
-        for left in range(steps):
+
+        def back_up(value: Tensor, left: int) -> Tensor:
             fit, parts = earlier if left else last
-            kept += [value] * (left % stride == 0)
-            value = fit(self._by_point(parts * (reward + goes_on * value[following])))
+            return fit(self._by_point(parts * (reward + goes_on * value[following])))
+
+        def used(flow: Tensor, fit: LocalFit, parts: Tensor) -> Tensor:
+            return (
+                torch.bincount(fit.neighbours.flatten(), flow.flatten(), len(self._points))[self._point]
+                * parts
+            )
+
+        def move_on(visits: Tensor) -> Tensor:
+            rows = used(visits[:, None] * earlier[0].shares, *earlier)
+            return torch.bincount(following, rows * goes_on, len(queries))
+
+        stride = math.ceil(steps / _KEPT_STEPS)
+        *kept, value = _values(back_up, reward.new_zeros(len(queries)), steps, stride)
         # Follow the policy through the rows, to see how far the estimate rests on each.
         visits = torch.bincount(first, minlength=len(queries)).double() / len(first)
-        effects, all_visits = torch.zeros_like(reward), torch.zeros_like(visits)
-        for left in reversed(range(steps)):
-            (fit, parts), all_visits = earlier if left else last, all_visits + visits
-            target = reward + goes_on * kept[left // stride][following]
-            flow, flat = visits[:, None] * fit.shares, fit.neighbours.flatten()
+        by_stride, at_end = _visits(move_on, visits, steps, stride)
+        effects, all_visits = torch.zeros_like(reward), by_stride.sum(0) + at_end
+        spans = [(earlier, *span) for span in zip(by_stride, kept, strict=True)]
+        for (fit, parts), visits, later in (*spans, (last, at_end, kept[0])):
+            target, flow = reward + goes_on * later[following], visits[:, None] * fit.shares
             expected = (self._by_point(parts * target)[fit.neighbours] * fit.shares).sum(1, keepdim=True)
-            used, offset = (
-                torch.bincount(flat, each.flatten(), len(self._points))[self._point] * parts
-                for each in (flow, flow * expected)
-            )
-            effects += used * target - offset
-            visits = torch.bincount(following, used * goes_on, len(queries))
+            effects += used(flow, fit, parts) * target - used(flow * expected, fit, parts)
         terms = value[first].index_add(0, self._episode, len(first) * effects)
         is_far = (queries - self._points[neighbours[:, 0]]).norm(dim=1) > self._reach
         return value[first].mean().item(), terms.numpy(), (all_visits[is_far].sum() / all_visits.sum()).item()
+
+
+def _values(back_up: Callable[[Tensor, int], Tensor], value: Tensor, steps: int, stride: int) -> list[Tensor]:
+    """The values with 0, `stride`, ... steps left, and lastly with all.
+
+    Once each further step adds the same as the one before, the rest is a straight line.
+    """
+    wanted, kept, gain = [*range(0, steps, stride), steps], [value], value
+    for left in _with_progress(range(1, steps + 1), "Estimating the return"):
+        new, rest = back_up(value, left - 1), steps - left
+        value, gain, change = new, new - value, (new - value - gain).abs().max()
+        if left > 2 and change * rest**2 <= _TOLERANCE * (value + rest * gain).abs().max():
+            break
+        if left == wanted[len(kept)]:
+            kept.append(value)
+    return kept + [value + (later - left) * gain for later in wanted[len(kept) :]]
+
+
+def _visits(
+    move_on: Callable[[Tensor], Tensor], visits: Tensor, steps: int, stride: int
+) -> tuple[Tensor, Tensor]:
+    """The visits to each query: summed for each `stride` of steps left, and apart from those, at the end."""
+    sums = visits.new_zeros(math.ceil(steps / stride), len(visits))
+    for left in _with_progress(range(steps - 1, 0, -1), "Estimating its interval"):
+        sums[left // stride] += visits
+        before, visits = visits, move_on(visits)
+        if (visits - before).abs().sum() * left**2 <= _TOLERANCE * (steps - left + left * visits.sum()):
+            rest = torch.bincount(torch.arange(1, left) // stride, minlength=len(sums))
+            return sums + rest[:, None] * visits, visits
+    return sums, visits

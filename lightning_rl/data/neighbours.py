@@ -10,8 +10,13 @@ _BLOCK = 256
 def nearest(queries: Tensor, points: Tensor, count: int) -> Tensor:
     """`[queries, count]`: the numbers of the nearest points, nearest first."""
     squares, count = points.square().sum(1), min(count, len(points))
-    blocks = (torch.addmm(squares, block, points.T, alpha=-2) for block in queries.split(_BLOCK))
-    return torch.cat([block.topk(count, largest=False).indices for block in blocks])
+    # One result and one scratch array: pieces kept between large temporaries would fragment the heap.
+    found = torch.empty(len(queries), count, dtype=torch.long)
+    scratch = points.new_empty(_BLOCK, len(points))
+    for block, own in zip(queries.split(_BLOCK), found.split(_BLOCK), strict=True):
+        distances = torch.addmm(squares, block, points.T, alpha=-2, out=scratch[: len(block)])
+        own.copy_(distances.topk(count, largest=False).indices)
+    return found
 
 
 class LocalFit:

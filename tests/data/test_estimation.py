@@ -1,5 +1,7 @@
 """Returns that are estimated from a log, against ones that are worked out by hand."""
 
+import time
+
 import numpy as np
 import pytest
 import torch
@@ -55,6 +57,33 @@ def test_continuous_actions():
     log = {name: column.ravel() for name, column in log.items()}
     found = estimate(log, lambda seen: torch.full((len(seen), 1), 0.25), 4, observation="x")
     assert found["estimated_return"] == pytest.approx(2.5, abs=0.1)
+
+
+def test_long_episodes_take_only_the_steps_that_change_anything():
+    # As above, with a horizon that could never be stepped through.
+    action = np.random.default_rng(0).integers(2, size=1000)
+    state = np.append(0, action[:-1])
+    log = {"state": state, "action": action, "reward": state, "episode": np.arange(1000) // 250}
+    began = time.process_time()
+    found = estimate(log, lambda seen: torch.ones(len(seen)).long(), 2_000_000, observation="state")
+    assert found["estimated_return"] == pytest.approx(2_000_000, rel=0.01)
+    assert time.process_time() - began < 10
+
+
+def test_many_categories_take_few_coordinates():
+    # Each of 300 kinds is seen with both actions, and action 1 pays 1 more.
+    kind, action = np.arange(1200) % 300, np.arange(1200) // 600
+    log = {
+        "observation": [f"k{i}" for i in kind],
+        "action": action,
+        "reward": action,
+        "terminated": [1] * 1200,
+    }
+    columns = {"categories": {"observation": [f"k{i}" for i in range(5000)]}}
+    estimator = Estimator(read_log(log, columns, {}, torch.float32), 1)
+    found = estimator(lambda inputs: {("action",): torch.ones_like(inputs["observation",])})
+    assert found["estimated_return"] == pytest.approx(1, abs=0.02)
+    assert estimator._points.shape == (600, 130)
 
 
 def test_the_interval_covers_the_truth_about_as_often_as_it_says():
