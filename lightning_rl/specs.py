@@ -154,6 +154,8 @@ class EnvSpec:
         action_mask: The observation or `info` key that holds the legal actions, if any.
         privileged: Observation keys that the actor does not see unless `actor_keys` names them.
         categories: For each column of a table that holds text, the texts that 0, 1, ... stand for.
+        text_columns: If the spaces come from a table: the column of each part that is text, by its dotted
+            key, such as `action` or `observation.weather`.
         team: If the env has several agents: their roles. The spaces above then hold all agents side by side.
     """
 
@@ -163,6 +165,7 @@ class EnvSpec:
     privileged: tuple[str, ...] = ()
     categories: dict[str, list[str]] = dataclasses.field(default_factory=dict, hash=False)
     team: "TeamSpec | None" = None
+    text_columns: dict[str, str] = dataclasses.field(default_factory=dict, hash=False)
 
     @classmethod
     def from_dict(cls, plain: dict[str, Any]) -> "EnvSpec":
@@ -175,6 +178,7 @@ class EnvSpec:
             tuple(plain.get("privileged", ())),
             plain.get("categories", {}),
             plain.get("team") and TeamSpec.from_dict(plain["team"]),
+            plain.get("text_columns", {}),
         )
 
     @property
@@ -186,6 +190,10 @@ class EnvSpec:
     def actions(self) -> dict[Key, Space]:
         """The action's leaves, by their keys in a batch."""
         return {key: leaf for key, _, leaf in self.action.leaves(("action",))}
+
+    def texts(self, key: str = "action") -> list[str] | None:
+        """The texts that 0, 1, ... stand for under a dotted key, or None if that part is not text."""
+        return self.categories[self.text_columns[key]] if key in self.text_columns else None
 
     def difference(self, other: "EnvSpec") -> str | None:
         """The first way in which `other` differs, as "ours against theirs"."""

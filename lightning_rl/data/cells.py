@@ -8,15 +8,22 @@ from typing import Any
 
 import numpy as np
 
-from lightning_rl.data.tables import Table
+from lightning_rl.data import dates
+from lightning_rl.data.numerals import Numerals, settle_marks
+from lightning_rl.data.tables import Table, Texts, listing, narrowed
+from lightning_rl.errors import ConfigError
 
 _WORDS = {"true": "1", "false": "0", "yes": "1", "no": "0"}
-_NOTHING = ["", "na", "n/a", "#n/a", "nan", "null", "none"]
-_THOUSANDS = r"[-+]?[1-9]\d{0,2}(?:,\d{3})+"
+_FLAGS = _WORDS | {"t": "1", "f": "0", "y": "1", "n": "0", "on": "1", "off": "0"}
+#: What programs write for a missing value. A code may be NA and a category None, but a number is neither.
+_NO_ID = ("", "n/a", "#n/a", "nan", "nat", "null", "<na>", "\\n", "?")
+_NO_CATEGORY = (*_NO_ID, "na")
+_NO_NUMBER = (*_NO_CATEGORY, "none")
+_FAILED_FORMULA = r"(?:#[A-Z/0]+[!?]|#{3,})"
+_WITH_UNIT = re.compile(r"\W*\d[\d.,]*( ?[^\d\s]+)|((?:USD|EUR|GBP|CHF|JPY|[A-Z]+\$) ?)-?\d[\d.,]*")
 _MOST_CATEGORIES = 100
 _AS_CATEGORIES = (
-    "Leave out units and thousands separators, or if the column holds categories, list them under "
-    "categories in columns."
+    "Write plain numbers, or if the column holds categories, list them under categories in columns."
 )
 
 
@@ -35,140 +42,113 @@ class Column:
 
 def read_columns(
     table: Table,
-    names: Sequence[str],
+    roles: Mapping[str, Collection[str]],
     floats: np.dtype[Any],
     categories: Mapping[str, Sequence[str]],
-    *,
-    ids: Collection[str],
-    times: Collection[str],
 ) -> dict[str, Column]:
-    """Read and convert the named columns.
+    """Read and convert some columns.
 
     Args:
         table: The table.
-        names: The columns.
+        roles: For each column, the roles that it has. That of `choice` says that an action's space will
+            come from this column alone.
         floats: The type of numbers.
         categories: The labels of those columns for which they are known.
-        ids: Columns whose cells only tell rows apart. They are numbered in the order of appearance.
-        times: Columns that may hold dates, and keep float64.
     """
-    marks: dict[str, tuple[int, str]] = {}
-    readers = {
-        name: _Reader(table, name, np.dtype(np.float64) if name in times else floats, marks, name in times)
-        for name in names
-    }
-    text = [name for name in names if name in ids or name in categories]
-    for name in text:
-        readers[name].labels = {}
-    for block in table.blocks(names, text):
-        for name, cells in block.items():
-            readers[name].add(cells)
-    if len(marks) > 1:
-        position, name = marks[","]
-        other = f"{table.row(marks['.'][0])} of {marks['.'][1]} has a decimal point"
-        raise table.error(
-            position, name, f"it has a comma, while {other}. One of them may separate thousands."
-        )
-    return {name: readers.pop(name).finish(categories.get(name), is_id=name in ids) for name in names}
-
-
-class _Reader:
-    """One column. `marks` notes, for all columns, where each decimal mark first occurs."""
-
-    def __init__(
-        self, table: Table, name: str, floats: np.dtype[Any], marks: dict[str, tuple[int, str]], is_time: bool
-    ) -> None:
-        self._table, self._name, self._floats, self._marks = table, name, floats, marks
-        self._is_time, self._has_numbers = is_time, False
-        self.labels: dict[str, int] | None = None
-        self._blocks: list[np.ndarray] = []
-        self._rows = 0
-        self._doubt: tuple[int, str] | None = None
-        self._is_sure = table.separator == ";"  # That a comma is a decimal mark.
-
-    def _error(self, bad: np.ndarray, problem: str) -> Exception:
-        return self._table.error(self._rows + int(bad.argmax()), self._name, problem)
-
-    def add(self, cells: Any) -> None:
-        if not len(cells):
-            return
-        if not hasattr(cells, "iloc") and cells.ndim == 1:
-            cells = self._table.pandas.Series(cells.astype(str) if cells.dtype.kind == "S" else cells)
-        if cells.ndim > 1 or isinstance(cells.iloc[0], (list, tuple, np.ndarray)):
-            array = np.stack(cells.tolist()) if cells.ndim == 1 else cells
-            values = array if array.dtype == np.uint8 else array.astype(self._floats, copy=False)
-        elif self.labels is None and cells.dtype.kind in "biuf":
-            values = cells.to_numpy(self._floats, na_value=np.nan)
-            self._has_numbers = self._has_numbers or not np.isnan(values).all()
-            if self._table.separator and "." not in self._marks:
-                self._note(".", values > np.floor(values))
+    ids = [name for name in roles if {*roles[name]} == {"episode"}]
+    times = [name for name in roles if "time" in roles[name]]
+    types = {name: np.dtype(np.float64) if name in times else floats for name in roles}
+    text = [*ids, *(roles.keys() & categories.keys()), *(times if table.separator else ())]
+    found, numerals, parsed = {}, [], {}
+    for name, cells in table.read(roles, text, types).items():
+        if not isinstance(cells, Texts):
+            parsed[name], found[name] = cells, Column(cells)
+        elif name in categories:
+            found[name] = _listed(cells, categories[name])
+        elif name in ids:
+            found[name] = _ids(cells)
+        elif isinstance(column := _from_text(cells, roles[name]), Column):
+            found[name] = column
         else:
-            values = self._from_text(cells)
-        self._blocks.append(values)
-        self._rows += len(values)
+            numerals.append(column)
+    settle_marks(numerals, parsed if table.separator else {})
+    for each in numerals:
+        found[each.column.name] = Column(narrowed(each.values, types[each.column.name])[each.column.codes])
+    return {name: found[name] for name in roles}
 
-    def _note(self, mark: str, where: np.ndarray) -> None:
-        if where.any():
-            self._marks.setdefault(mark, (self._rows + int(where.argmax()), self._name))
 
-    def _from_text(self, cells: Any) -> np.ndarray:
-        pandas = self._table.pandas
-        codes, distinct = pandas.factorize(cells)
-        # An empty cell's code is -1, which finds the empty text at the end.
-        texts = pandas.Series([*distinct.astype(str), ""], dtype="string").str.strip()
-        if self.labels is None:
-            lower = texts.str.lower().replace(_WORDS)
-            numbers = pandas.to_numeric(lower.str.replace(",", "."), "coerce").to_numpy(
-                float, na_value=np.nan
-            )
-            if self._is_time:
-                dates = pandas.to_datetime(texts, errors="coerce", utc=True, format="ISO8601")
-                seconds = (dates - pandas.Timestamp(0, tz="UTC")).dt.total_seconds().to_numpy()
-                numbers = np.where(np.isnan(numbers), seconds, numbers)
-            bad = (np.isnan(numbers) & ~lower.isin(_NOTHING).to_numpy(bool))[codes]
-            if self._has_numbers or self._is_time or bad.sum() <= (~np.isnan(numbers))[codes].sum():
-                if bad.any():
-                    advice = "Write dates as 2025-01-31." if self._is_time else _AS_CATEGORIES
-                    raise self._error(bad, f"{texts.iloc[codes[bad.argmax()]]!r} is no number. {advice}")
-                self._check_marks(texts, codes)
-                self._has_numbers = self._has_numbers or not np.isnan(numbers).all()
-                return numbers.astype(self._floats)[codes]
-            self.labels, self._blocks = {}, [np.full(self._rows, -1, np.int32)]
-        places = [self.labels.setdefault(text, len(self.labels)) if text else -1 for text in texts]
-        return np.array(places, np.int32)[codes]
+def _is_filled(column: Texts, missing: Sequence[str]) -> np.ndarray:
+    return ~np.asarray(column.distinct.str.lower().isin(missing), bool)
 
-    def _check_marks(self, texts: Any, codes: np.ndarray) -> None:
-        has = {mark: texts.str.contains(mark, regex=False).to_numpy(bool) for mark in ",."}
-        for mark in () if self._is_time else has:
-            self._note(mark, has[mark][codes])
-        grouped = texts.str.fullmatch(_THOUSANDS).to_numpy(bool)
-        self._is_sure = self._is_sure or bool((has[","] & ~grouped).any())
-        if self._doubt is None and grouped.any():
-            first = int(grouped[codes].argmax())
-            self._doubt = self._rows + first, texts.iloc[codes[first]]
 
-    def finish(self, given: Sequence[str] | None, *, is_id: bool) -> Column:
-        if self._doubt and not self._is_sure:
-            problem = f"the comma in {self._doubt[1]!r} may separate thousands. Export plain numbers."
-            raise self._table.error(self._doubt[0], self._name, problem)
-        values = np.concatenate(self._blocks or [np.zeros(0)])
-        self._blocks, self._rows = [], 0
-        if self.labels is None or (is_id and given is None):
-            return Column(values, None if self.labels is None else list(self.labels))
-        labels = sorted(self.labels) if given is None else list(given)
-        spellings: dict[str, str] = {}
-        for label, code in self.labels.items():
-            if label not in labels:
-                raise self._error(
-                    values == code, f"{label!r} is none of its categories, {', '.join(labels)}."
-                )
-            # Such as $1.50, 3% or a date.
-            is_formatted = re.search(r"\d", label) and not re.search(r"[^\W\d]", label)
-            if given is None and (is_formatted or len(labels) > _MOST_CATEGORIES):
-                raise self._error(values == code, f"{label!r} is no plain number. {_AS_CATEGORIES}")
-            like = spellings.setdefault(unicodedata.normalize("NFKC", label).casefold().rstrip("."), label)
-            if given is None and like != label:
-                advice = "Write them alike, or if they differ, list both under categories in columns."
-                raise self._error(values == code, f"{label!r} may be {like!r} in another spelling. {advice}")
-        places = {label: place for place, label in enumerate(labels)}
-        return Column(np.array([*(places[label] for label in self.labels), -1], np.int32)[values], labels)
+def _from_text(column: Texts, roles: Collection[str]) -> Column | Numerals:
+    """Dates, categories, or numbers whose marks are yet to be settled."""
+    is_flag = {*roles} <= {"terminated", "truncated", "action_mask"}
+    numerals, is_filled = Numerals(column, _FLAGS if is_flag else _WORDS), _is_filled(column, _NO_NUMBER)
+    is_number = ~np.isnan(numerals.values)
+    is_other = is_filled & ~is_number
+    if "time" in roles:
+        if is_other[column.codes].sum() > is_number[column.codes].sum() or dates.are_dates(column, is_filled):
+            only_orders = "observation" not in roles
+            return Column(dates.seconds(column, is_filled, only_orders=only_orders)[column.codes])
+        column.refuse(is_other, "is no number, as the other times are.")
+    if "choice" in roles and sorted(column.distinct[is_filled].str.lower()) == ["no", "yes"]:
+        return _numbered(column, sorted(column.distinct[is_filled], key=str.lower))
+    if is_flag:
+        column.refuse(is_other, f"is neither true nor false. If this is no flag, set {min(roles)} to None.")
+    if {*roles} & {"reward", "info"}:
+        column.refuse(is_other, "is no number. Write plain numbers, such as -1234.5.")
+    if is_other[column.codes].sum() > is_number[column.codes].sum():
+        return _categories(column)
+    column.refuse(is_other, f"is no number. {_AS_CATEGORIES}")
+    return numerals
+
+
+def _numbered(column: Texts, labels: Sequence[str]) -> Column:
+    places = {label: place for place, label in enumerate(labels)}
+    codes = np.array([places.get(text, -1) if text else -1 for text in column.distinct.tolist()], np.int32)
+    return Column(codes[column.codes], list(labels))
+
+
+def _listed(column: Texts, labels: Sequence[str]) -> Column:
+    unknown = _is_filled(column, _NO_CATEGORY) & ~np.asarray(column.distinct.isin(labels), bool)
+    column.refuse(unknown, f"is none of its categories, {listing(labels)}.")
+    return _numbered(column, labels)
+
+
+def _labels(column: Texts, missing: Sequence[str], if_they_differ: str) -> list[str]:
+    """The texts in the order of appearance, if no two are spellings of one."""
+    column.refuse(column.distinct.str.fullmatch(_FAILED_FORMULA), "is a spreadsheet's error. Fill it in.")
+    spellings: dict[str, str] = {}
+    for label in column.distinct[_is_filled(column, missing)].tolist():
+        plain = " ".join(unicodedata.normalize("NFKC", label).casefold().split())
+        if (like := spellings.setdefault(plain.removesuffix(".0").rstrip("."), label)) != label:
+            advice = f"Write them alike, or if they differ, {if_they_differ}."
+            column.refuse(column.distinct == label, f"may be {like!r} in another spelling. {advice}")
+    return list(spellings.values())
+
+
+def _ids(column: Texts) -> Column:
+    shortened = column.distinct.str.fullmatch(r"\d[.,]\d{1,5}E\+\d\d")
+    column.refuse(shortened, "is an id that a spreadsheet has rounded. Export the ids as text.")
+    return _numbered(column, _labels(column, _NO_ID, "give the episodes numbers as ids"))
+
+
+def _categories(column: Texts) -> Column:
+    labels = sorted(_labels(column, _NO_CATEGORY, "list both under categories in columns"))
+    units = [found and (found[1] or found[2]) for found in map(_WITH_UNIT.fullmatch, labels)]
+    # 2nd and 3rd are no quantities, but 2kg and 3kg are, and so are 2 kg and 3 g.
+    are_quantities = (
+        len(labels) > 1 and all(units) and (len({*units}) == 1 or all(" " in u for u in units if u))
+    )
+    guess_date = column.table.pandas.tseries.api.guess_datetime_format
+    for label in filter(re.compile(r"\d").search, column.distinct.head(_MOST_CATEGORIES).tolist()):
+        is_date = re.search(r"\d{4}", label) and "%Y" in (guess_date(label) or "")
+        if are_quantities or is_date or not re.search(r"[^\W\d]", label):  # The last is $1.50 or 3%.
+            column.refuse(column.distinct == label, f"is no plain number. {_AS_CATEGORIES}")
+    if len(labels) > _MOST_CATEGORIES:
+        raise ConfigError(
+            f"columns: {column.name} has {len(labels):,} different texts, and the limit is "
+            f"{_MOST_CATEGORIES}. If it is an id, leave it out. Otherwise, list them under categories."
+        )
+    return _numbered(column, labels)

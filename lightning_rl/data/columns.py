@@ -1,7 +1,7 @@
 """What a log's columns mean, and the spaces that they give."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,6 +9,7 @@ from gymnasium import spaces
 
 from lightning_rl.core import names
 from lightning_rl.data.cells import Column
+from lightning_rl.data.tables import Table, listing
 from lightning_rl.errors import ConfigError, suggestion
 from lightning_rl.specs import Key, Space
 
@@ -17,13 +18,15 @@ USUAL = {
     "observation": ("observation", "observations"),
     "action": ("action", "actions"),
     "reward": ("reward", "rewards"),
-    "episode": ("episode", "episode_id"),
-    "terminated": ("terminated", "terminations", "terminals"),
-    "truncated": ("truncated", "truncations", "timeouts"),
+    "episode": ("episode", "episode_id", "episodes", "episode_index", "trajectory", "trajectory_id"),
+    "terminated": ("terminated", "terminations", "terminals", "terminal", "termination", "is_terminal"),
+    "truncated": ("truncated", "truncations", "timeouts", "timeout", "truncation", "is_truncated"),
     "next_observation": ("next_observation", "next_observations"),
-    "action_mask": (),
+    "action_mask": ("action_mask", "action_masks"),
     "time": (),
 }
+#: The names of a flag on each episode's last row, which does not say how the episode ended.
+DONE = ("done", "dones", "is_done", "next_done", "is_last", "episode_end", "game_over")
 _SEVERAL = ("observation", "action", "next_observation", "action_mask")
 _MOST_CHOICES = 100
 
@@ -37,6 +40,8 @@ def check_columns(columns: Any) -> dict[str, Any]:
         if role == "categories":
             if not isinstance(value, dict) or not all(isinstance(labels, list) for labels in value.values()):
                 raise ConfigError("columns: categories must give a list of texts for each column.")
+            for name in (name for name, labels in value.items() if len({*labels}) < len(labels)):
+                raise ConfigError(f"columns: the categories of {name} list a text twice.")
         elif role not in USUAL:
             known = [*USUAL, "categories"]
             raise ConfigError(f"columns: {role} is none of {', '.join(known)}.{suggestion(str(role), known)}")
@@ -48,25 +53,44 @@ def check_columns(columns: Any) -> dict[str, Any]:
 def _as_text(value: Any) -> Any:
     if isinstance(value, Mapping):
         return {str(key): _as_text(item) for key, item in value.items()}
-    if names.is_list(value) or hasattr(value, "__array__"):
+    if names.is_list(value) or np.ndim(value) > 0:
         return [_as_text(item) for item in value]
     return None if value is None else str(value).strip()
 
 
-def with_usual(columns: Mapping[str, Any], present: list[str], title: str) -> dict[str, Any]:
+def with_usual(columns: Mapping[str, Any], table: Table) -> dict[str, Any]:
     """Each role that has columns. One that is set to None has none."""
-    found = {role: next((name for name in usual if name in present), None) for role, usual in USUAL.items()}
+    given = {role: value for role, value in columns.items() if role in USUAL}
+    taken = {place for name in names.strings(given) for place in table.places(name)}
+
+    def find(usual: Sequence[str], but: Collection[int]) -> str | None:
+        return next((name for name in usual if {*table.places(name)}.difference(but)), None)
+
+    # An observed column such as `timeout` has its role already. The role's own name may have two.
+    found = {role: find(usual[:2], ()) or find(usual, taken) for role, usual in USUAL.items()}
     if "observation" in columns:
         found["next_observation"] = None
-    roles = {role: value for role, value in (found | dict(columns)).items() if value and role in USUAL}
-    listing = f"{title} has {', '.join(present[:30])}."
+    if done := find(DONE, taken):
+        flags = found | given
+        if flags["terminated"]:
+            found["truncated"] = found["truncated"] or done
+        elif flags["truncated"]:
+            found["terminated"] = done
+        elif "terminated" not in given:
+            raise ConfigError(
+                f"columns must say what {done} means in {table.title}. Set terminated to {done} if nothing "
+                f"can follow such a row, truncated to {done} if a time limit cut the episode short, or "
+                "terminated to None to leave the column out."
+            )
+    roles = {role: value for role, value in (found | given).items() if value}
+    present = f"{table.title} has {listing(table.names)}."
     for role in ("observation", "action", "reward"):
         if role not in roles:
-            raise ConfigError(f"columns must say where the {role} is. {listing}")
+            raise ConfigError(f"columns must say where the {role} is. {present}")
     if not roles.keys() & {"episode", "terminated", "truncated"} and "episode" not in columns:
         raise ConfigError(
             f"columns must say where episodes end: by episode, terminated or truncated. If the log is one "
-            f"episode, set episode to None. {listing}"
+            f"episode, set episode to None. {present}"
         )
     return roles
 
@@ -110,11 +134,9 @@ def space_of(leaves: Mapping[Key, Column], *, is_action: bool) -> Space:
             spaces.Box(0, 255, shape, np.uint8) if is_image else spaces.Box(-np.inf, np.inf, shape or (1,))
         )
     else:
-        low, high = (
-            np.atleast_1d(extreme(values, 0)).astype(np.float32) for extreme in (np.nanmin, np.nanmax)
-        )
+        low, high = (np.atleast_1d(extreme(values, 0)).astype(float) for extreme in (np.nanmin, np.nanmax))
         if (values > np.floor(values)).any() or (high - low >= _MOST_CHOICES).any():
-            found = spaces.Box(low, high)
+            found = spaces.Box(low.astype(np.float32), high.astype(np.float32))
         elif low.size == 1:
             found = spaces.Discrete(int(high.item() - low.item()) + 1, start=int(low.item()))
         else:

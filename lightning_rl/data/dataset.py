@@ -20,7 +20,7 @@ from lightning_rl.core.fields import (
     to_tensordict,
 )
 from lightning_rl.data.columns import check_columns
-from lightning_rl.data.logs import read_log
+from lightning_rl.data.logs import forbidden, missing_info, read_log
 from lightning_rl.data.tables import is_table
 from lightning_rl.data.transitions import Transitions
 from lightning_rl.envs.calls import Call, CallLog
@@ -63,14 +63,14 @@ def open_dataset(
         columns: What a table's columns mean.
         known: The fields of the `EnvSpec` that it must fit. The others come from the data.
         floats: The type of floats.
-        info_keys: The numbers to keep from the episodes' `infos`.
+        info_keys: The numbers to keep from the episodes' `infos`, or from a table's columns.
         notices: Is told of the faults that allow going on.
     """
     if is_table(dataset):
-        return read_log(dataset, columns, known, floats)
+        return read_log(dataset, columns, known, floats, info_keys)
     if columns:
         raise ConfigError(
-            "columns applies to a table: a CSV, Parquet or NPZ file, a DataFrame or a dictionary."
+            "columns applies to a table: a CSV, Excel, Parquet or NPZ file, a DataFrame or a dictionary."
         )
     episodes = open_minari(os.fspath(dataset)) if isinstance(dataset, (str, os.PathLike)) else dataset
     kinds = ("observation", "action")
@@ -88,7 +88,8 @@ def open_dataset(
             fields, found = _transitions(episode, layout)
             chunk = {key: value[None] for key, value in fields.items()}
             check_chunk(chunk)
-            for notice in (*found, *observations(chunk), *_check_actions(chunk, layout.spec)):
+            _check_actions(fields, layout.spec)
+            for notice in (*found, *observations(chunk)):
                 notices.tell(_placed(notice, number))
         except Fault as fault:
             raise _placed(fault, number) from fault.__cause__
@@ -134,6 +135,10 @@ def _transitions(episode: Any, layout: Layout) -> tuple[Fields, list[Fault]]:
     for key, path, leaf in layout.spec.action.leaves(("action",)):
         dtype = np.dtype(np.float64 if leaf.is_box else np.int64)
         values[key] = read.conform(key, pick(episode.actions, path), (steps, *leaf.shape), dtype)
+    if read.notices:  # An action that had to be rounded is not the one that was taken.
+        fault = read.notices[0]
+        fault.advice = "Correct the value, or use a Box space."
+        raise fault
     ends = {TERMINATED: episode.terminations, TRUNCATED: episode.truncations}
     columns = {key: read.flag(key[-1], column) for key, column in ends.items()}
     columns |= {
@@ -141,9 +146,9 @@ def _transitions(episode: Any, layout: Layout) -> tuple[Fields, list[Fault]]:
         REWARD: read.number("reward", episode.rewards),
     }
     for name in layout.info_keys:
-        columns["next", "info", name] = read.number(
-            f"info[{name!r}]", (find(infos, name) or [np.zeros(steps)])[0][-steps:]
-        )
+        if (found := find(infos, name)) is None:
+            raise missing_info(name, f"an episode has no {name} in its infos")
+        columns["next", "info", name] = read.number(f"info[{name!r}]", found[0][-steps:])
     for key, column in columns.items():
         values[key] = read.conform(key[-1:], column, (steps, 1), np.dtype(np.float64))
     fields = {key: torch.from_numpy(np.array(value)).to(shapes[key][1]) for key, value in values.items()}
@@ -151,27 +156,15 @@ def _transitions(episode: Any, layout: Layout) -> tuple[Fields, list[Fault]]:
     return fields, states.notices + read.notices
 
 
-def _check_actions(chunk: Fields, spec: EnvSpec) -> list[Fault]:
-    """Refuse a discrete action outside its space, and take notice of one that its mask forbids."""
-    notices, first = [], 0
+def _check_actions(rows: Fields, spec: EnvSpec) -> None:
+    """Refuse a discrete action that is outside its space, or that its mask forbids."""
     for key, leaf in spec.actions.items():
-        if leaf.is_box:
-            continue
-        name, action = ".".join(key), chunk[key]
-        if (bad := outside(leaf, action)).any():
-            raise located(Fault(f"{action[bad][0]} as {name}, outside its space {leaf}"), bad)
-        if MASK in chunk:
-            starts = first + np.cumsum([0, *leaf.choices[:-1]]) - leaf.bounds()[0].ravel().astype(np.int64)
-            legal = chunk[MASK].gather(
-                -1, action.reshape(*action.shape[:2], leaf.size) + torch.from_numpy(starts)
+        if not leaf.is_box and (bad := outside(leaf, rows[key])).any():
+            raise located(
+                Fault(f"{rows[key][bad][0]} as {'.'.join(key)}, outside its space {leaf}"), bad[None]
             )
-            if not legal.all():
-                fault = Fault(
-                    f"an {name} that its action_mask forbids", "No agent can imitate it.", "illegal"
-                )
-                notices.append(located(fault, ~legal))
-        first += sum(leaf.choices)
-    return notices
+    if MASK in rows and (bad := forbidden(rows, spec)).any():
+        raise located(Fault("an action that its action_mask forbids", "Correct one of them."), bad[None])
 
 
 class Idle(Source):

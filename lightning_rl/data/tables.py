@@ -1,9 +1,12 @@
-"""Where a table's cells come from: a CSV, Parquet or NPZ file, a DataFrame, or a dictionary of arrays."""
+"""Where a table's cells come from: a CSV, Excel, Parquet or NPZ file, a DataFrame, or a dictionary."""
 
 import contextlib
 import csv
+import dataclasses
 import itertools
 import os
+import re
+import unicodedata
 import warnings
 import zipfile
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -17,7 +20,10 @@ from lightning_rl.errors import ConfigError, require, suggestion
 _BLOCK_ROWS = 200_000
 _TITLE_ROWS = 50
 _TEXT_FILES = tuple(f"{kind}{packed}" for kind in (".csv", ".tsv", ".txt") for packed in ("", ".gz"))
-_FILES = (*_TEXT_FILES, ".parquet", ".npz")
+_WORKBOOKS = (".xlsx", ".xlsm")
+_FILES = (*_TEXT_FILES, *_WORKBOOKS, ".parquet", ".npz")
+#: A number whose point cannot separate thousands.
+_DECIMAL = re.compile(r"[-+]?(0\.\d+|\d+\.(\d\d?|\d{4,}|\d+[eE][-+]?\d+))")
 
 
 def is_table(dataset: Any) -> bool:
@@ -27,12 +33,47 @@ def is_table(dataset: Any) -> bool:
     return isinstance(dataset, Mapping) or hasattr(dataset, "iloc")
 
 
+def folded(name: str) -> str:
+    """A column's name without letter case and without what stands between its words."""
+    return re.sub(r"[\s_./-]", "", unicodedata.normalize("NFKC", name).casefold())
+
+
+def listing(texts: Sequence[str]) -> str:
+    """As many texts as a message has room for."""
+    return ", ".join(texts[:30]) + (f" and {len(texts) - 30:,} more" if len(texts) > 30 else "")
+
+
+@dataclasses.dataclass
+class Texts:
+    """A column that is not of numbers, as its distinct texts.
+
+    Attributes:
+        distinct: A Series of them, without the spaces around them. The last is that of empty cells.
+        codes: For each row, the place of its text.
+    """
+
+    table: "Table"
+    name: str
+    distinct: Any
+    codes: np.ndarray
+
+    def first(self, where: Any) -> int:
+        """The first row whose text is one of those that `where` marks."""
+        return int(np.asarray(where, bool)[self.codes].argmax())
+
+    def refuse(self, where: Any, problem: str) -> None:
+        """Raise if `where` marks a text. `problem` goes on from that text."""
+        if np.any(where):
+            row = self.first(where)
+            raise self.table.error(row, self.name, f"{self.distinct.iloc[self.codes[row]]!r} {problem}")
+
+
 class Table:
-    """Gives columns in blocks of rows, so that a file is never in memory as text.
+    """Finds a table's header, and reads columns by their names.
 
     Args:
         source: The user's `dataset`.
-        expected: Names of columns, by which a text file's header and separator are found.
+        expected: Names of columns, by which a file's header, separator and sheet are found.
 
     Attributes:
         names: Its columns.
@@ -48,19 +89,25 @@ class Table:
         self.separator, self._header = "", 0
         if is_file and self._kind is None:
             raise ConfigError(
-                f"dataset: {self.title} is no .csv, .parquet or .npz file. Export it as CSV, or read it "
-                "with pandas and pass the DataFrame."
+                f"dataset: {self.title} is no .csv, .xlsx, .parquet or .npz file. Export it as CSV, or read "
+                "it with pandas and pass the DataFrame."
             )
         with self._reading():
-            self.names = [str(name).strip() for name in self._columns(expected)]
+            self._keys = list(self._columns({*map(folded, expected)}))
+        self.names = [str(key).strip() for key in self._keys]
 
     def row(self, position: int) -> str:
-        """What the user calls a row: its line in a text file, and else its position from 0."""
-        return f"row {position + self._header + 1}" if self.separator else f"row {position} (counting from 0)"
+        """What the user calls a row: its number in a text file or a sheet, and else its position from 0."""
+        return f"row {position + self._header + 1}" if self._header else f"row {position} (counting from 0)"
 
     def error(self, position: int, name: str, problem: str) -> ConfigError:
         """An error about one cell."""
         return ConfigError(f"{self.title}, {self.row(position)}, column {name}: {problem}")
+
+    def places(self, name: str) -> list[int]:
+        """Where the columns with this name are, or else those with another spelling of it."""
+        exact = [place for place, own in enumerate(self.names) if own == name]
+        return exact or [place for place, own in enumerate(self.names) if folded(own) == folded(name)]
 
     @contextlib.contextmanager
     def _reading(self) -> Iterator[None]:
@@ -72,7 +119,7 @@ class Table:
             raise ConfigError(f"dataset: there is no file {self.title}.") from error
         except UnicodeDecodeError as error:
             raise ConfigError(f"dataset: {self.title} is not UTF-8 text. Save it as CSV UTF-8.") from error
-        except (ValueError, OSError, EOFError, csv.Error, zipfile.BadZipFile) as error:
+        except (ValueError, KeyError, OSError, EOFError, csv.Error, zipfile.BadZipFile) as error:
             cause = " ".join(str(error).removeprefix("Error tokenizing data. C error:").split())
             raise ConfigError(f"dataset: cannot read {self.title}: {cause}") from error
 
@@ -84,61 +131,121 @@ class Table:
     def _parquet(self, file: Any) -> Any:
         return require("pyarrow.parquet", "tables", "A Parquet file").ParquetFile(file, pre_buffer=False)
 
-    def _columns(self, expected: Collection[str]) -> Sequence[Any]:
+    def _columns(self, expected: set[str]) -> Any:
         if self._kind is None:
-            return list(self._source)
+            if hasattr(self._source, "columns"):
+                index = [name for name in self._source.index.names if name and name not in self._source]
+                self._source = self._source.reset_index(index)
+            return self._source
         with self._open() as file:
             if self._kind == ".parquet":
                 return self._parquet(file).schema_arrow.names
             if self._kind == ".npz":
                 return [name.removesuffix(".npy") for name in zipfile.ZipFile(file).namelist()]
+            if self._kind in _WORKBOOKS:
+                return self._choose_sheet(file, expected)
             lines = list(itertools.islice(file, _TITLE_ROWS))
-        readings = [
-            (number, separator, [cell.strip() for cell in cells])
-            for separator in ",;\t|"
-            for number, cells in enumerate(csv.reader(lines, delimiter=separator, skipinitialspace=True), 1)
-        ]
-        if not readings:
-            raise ConfigError(f"dataset: {self.title} is empty.")
-        self._header, self.separator, cells = max(
-            readings, key=lambda found: (len({*expected} & {*found[2]}), sum(map(bool, found[2])), -found[0])
+        tops = {mark: list(csv.reader(lines, delimiter=mark, skipinitialspace=True)) for mark in ",;\t|"}
+        self.separator, self._header = self._headers(tops, expected)[0]
+        self._sample = tops[self.separator][self._header :]
+        return tops[self.separator][self._header - 1]
+
+    def _choose_sheet(self, file: Any, expected: set[str]) -> Any:
+        require("openpyxl", "tables", "An Excel workbook")
+        sheets = self.pandas.read_excel(
+            file, None, header=None, dtype=object, na_filter=False, engine="openpyxl"
         )
-        return cells
+        tops = {name: sheet.head(_TITLE_ROWS).to_numpy(str).tolist() for name, sheet in sheets.items()}
+        (name, self._header), *others = self._headers(tops, expected)
+        header = tops[name][self._header - 1]
+        if len(expected & {*map(folded, header)}) > 2 and (rivals := {sheet for sheet, _ in others} - {name}):
+            raise ConfigError(
+                f"dataset: the sheets {name} and {min(rivals)} of {self.title} both have the columns. Keep "
+                "one, or read the workbook with pandas and pass the DataFrame."
+            )
+        self._source = sheets[name].iloc[self._header :]
+        return header
 
-    def blocks(self, wanted: Sequence[str], text: Collection[str]) -> Iterator[dict[str, Any]]:
-        """For each run of rows, the `wanted` columns as Series or arrays. Those in `text` stay as written."""
-        for name in wanted:
-            if self.names.count(name) != 1:
-                found = "two columns" if name in self.names else "no column"
-                hint = suggestion(name, self.names) or f" It has {', '.join(self.names[:30])}."
-                raise ConfigError(
-                    f"columns: {self.title} has {found} {name}.{hint * (name not in self.names)}"
+    def _headers(self, tops: Mapping[str, list[list[str]]], expected: set[str]) -> list[tuple[str, int]]:
+        """Of the first rows of each reading, those with the most expected names; the fullest comes first."""
+        scores = {
+            (reading, number): (len(expected & {*map(folded, cells)}), sum(map(bool, cells)), -number)
+            for reading, rows in tops.items()
+            for number, cells in enumerate(rows, 1)
+        }
+        if not scores:
+            raise ConfigError(f"dataset: {self.title} is empty.")
+        ranked = sorted(scores, key=scores.__getitem__, reverse=True)
+        return [found for found in ranked if scores[found][0] == scores[ranked[0]][0]]
+
+    def read(
+        self, wanted: Collection[str], text: Collection[str], floats: Mapping[str, np.dtype[Any]]
+    ) -> dict[str, np.ndarray | Texts]:
+        """The `wanted` columns, as numbers of their type in `floats` or else as texts, like all in `text`."""
+        places = {name: self._place(name) for name in wanted}
+        with self._reading():
+            blocks = self._blocks(places, text, floats) if self.separator else {}
+            columns = {
+                name: self._converted(
+                    name,
+                    self.pandas.concat(blocks.pop(name)) if self.separator else self._column(place),
+                    None if name in text else floats[name],
                 )
-        places = {name: self.names.index(name) for name in wanted}
-        with self._reading(), contextlib.ExitStack() as stack:
-            source = self._source if self._kind is None else stack.enter_context(self._open())
-            if self.separator:
-                yield from self._text_blocks(source, places, text)
-            elif self._kind == ".parquet":
-                stored = (file := self._parquet(source)).schema_arrow.names
-                for batch in file.iter_batches(_BLOCK_ROWS, columns=[stored[i] for i in places.values()]):
-                    yield {name: batch[stored[i]].to_pandas() for name, i in places.items()}
-            else:
-                arrays = np.load(source, allow_pickle=False) if self._kind else source
-                yield from self._slices({name: arrays[list(arrays)[i]] for name, i in places.items()})
-
-    def _slices(self, columns: dict[str, Any]) -> Iterator[dict[str, Any]]:
-        columns = {name: c.iloc if hasattr(c, "iloc") else np.atleast_1d(c) for name, c in columns.items()}
-        sizes = {name: len(column[:]) for name, column in columns.items()}
+                for name, place in places.items()
+            }
+        sizes = {name: len(c.codes if isinstance(c, Texts) else c) for name, c in columns.items()}
         if len({*sizes.values()}) > 1:
             listed = ", ".join(f"{name} has {size}" for name, size in sizes.items())
             raise ConfigError(f"{self.title}: every column needs one value for each row, but {listed}.")
-        for start in range(0, max(sizes.values()), _BLOCK_ROWS):
-            yield {name: column[start : start + _BLOCK_ROWS] for name, column in columns.items()}
+        return columns
 
-    def _text_blocks(
-        self, file: Any, places: dict[str, int], text: Collection[str]
-    ) -> Iterator[dict[str, Any]]:
+    def _place(self, name: str) -> int:
+        if not (places := self.places(name)):
+            hint = suggestion(name, self.names) or f" It has {listing(self.names)}."
+            raise ConfigError(f"columns: {self.title} has no column {name}.{hint}")
+        if len(places) > 1:
+            raise ConfigError(f"columns: {self.title} has two columns {name}. Rename one.")
+        return places[0]
+
+    def _column(self, place: int) -> Any:
+        key = self._keys[place]
+        if hasattr(self._source, "columns"):
+            return self._source.iloc[:, place].infer_objects()
+        if self._kind is None:
+            return self._source[key]
+        with self._open() as file:
+            if self._kind == ".npz":
+                return np.load(file, allow_pickle=False)[key]
+            return self._parquet(file).read([key])[key].to_pandas()
+
+    def _converted(self, name: str, cells: Any, floats: np.dtype[Any] | None) -> np.ndarray | Texts:
+        if not hasattr(cells, "iloc"):
+            # NumPy would turn a NaN among texts into the text "nan".
+            array = np.atleast_1d(cells)
+            cells = np.array(cells, object, ndmin=1) if array.dtype.kind == "U" else array
+            if cells.ndim == 1:
+                cells = self.pandas.Series(cells.astype(str) if cells.dtype.kind == "S" else cells)
+        if cells.ndim > 1 or (len(cells) and isinstance(cells.iloc[0], (list, tuple, np.ndarray))):
+            array = np.stack(cells.tolist()) if cells.ndim == 1 else np.asarray(cells)
+            if floats is None:  # Ids may come as `[rows, 1]`.
+                return self._converted(name, array.reshape(len(array)), None)
+            return array if array.dtype == np.uint8 else narrowed(array, floats)
+        if floats is not None and cells.dtype.kind in "biuf":
+            is_plain = isinstance(cells.dtype, np.dtype)
+            return narrowed(cells.to_numpy() if is_plain else cells.to_numpy(float, na_value=np.nan), floats)
+        codes, distinct = self.pandas.factorize(cells)
+        texts = self.pandas.Series([*map(str, distinct.tolist()), ""], dtype="string").str.strip()
+        return Texts(self, name, texts, codes.astype(np.int32))
+
+    def _blocks(
+        self, places: Mapping[str, int], text: Collection[str], floats: Mapping[str, np.dtype[Any]]
+    ) -> dict[str, list[Any]]:
+        """A text file's columns in runs of rows, so that its numbers are never all held at full width."""
+        numeric = [place for name, place in places.items() if name not in text]
+        cells = (row[place] for row in self._sample for place in numeric if place < len(row))
+        # pandas reads 1.200 as a fraction, so it gets the numbers only once a point is known to mean that.
+        if not any(_DECIMAL.fullmatch(cell.strip()) for cell in cells):
+            text = places
         # One column more than the header has: pandas would drop or shift the cells of a row that is too long.
         surplus = len(self.names)
         options = {
@@ -154,7 +261,8 @@ class Table:
             "na_values": [""],
             "dtype": {places[name]: str for name in text},
         }
-        with warnings.catch_warnings():
+        blocks: dict[str, list[Any]] = {name: [] for name in places}
+        with self._open() as file, warnings.catch_warnings():
             warnings.simplefilter("ignore", self.pandas.errors.ParserWarning)
             for block in self.pandas.read_csv(file, chunksize=_BLOCK_ROWS, **options):
                 if (position := block[surplus].first_valid_index()) is not None:
@@ -162,4 +270,18 @@ class Table:
                         f"{self.title}, {self.row(position)}, has more cells than the header. Put quotes "
                         f"around a cell that holds {self.separator!r}."
                     )
-                yield {name: block[place] for name, place in places.items()}
+                for name, place in places.items():
+                    part = block[place]
+                    if part.dtype.kind in "biuf":
+                        part = self.pandas.Series(narrowed(part.to_numpy(), floats[name]))
+                    blocks[name].append(part)
+        return blocks
+
+
+def narrowed(values: np.ndarray, floats: np.dtype[Any]) -> np.ndarray:
+    """Numbers as `floats`, unless they are so large that it would not tell whole ones apart."""
+    if values.dtype == floats:
+        return values
+    values = values if values.dtype.kind in "iuf" else values.astype(float)
+    is_large = (values > 2**24).any() or (values < -(2**24)).any()
+    return values.astype(np.float64 if is_large else floats, copy=False)
