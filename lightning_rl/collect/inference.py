@@ -14,19 +14,32 @@ from lightning_rl.envs.checks import outside
 from lightning_rl.envs.faults import Fault
 from lightning_rl.envs.layout import ActionCaster, Layout
 from lightning_rl.envs.reading import Reader
-from lightning_rl.errors import ConfigError
+from lightning_rl.errors import ConfigError, suggestion
 from lightning_rl.networks.distributions import probabilities
 from lightning_rl.networks.modes import Mode
 from lightning_rl.networks.policy import Behaviour
-from lightning_rl.specs import EnvSpec, Space, pick
+from lightning_rl.specs import EnvSpec, Key, Space, pick
 
 if TYPE_CHECKING:
     from lightning_rl.module import RLModule
 
 
-@torch.no_grad()
 def act(agent: "RLModule", observation: Any, deterministic: bool, action_mask: Any, state: Any) -> Any:
     """See `RLModule.act`."""
+    action = numeric_action(agent, observation, deterministic, action_mask, state)
+    if not (spec := agent.spec) or not spec.text_columns:
+        return action
+    parts = {key: pick(action, path) for key, path, _ in spec.action.leaves(("action",))}
+    return spec.action.assemble(
+        ("action",), lambda key, _: texts[parts[key]] if (texts := spec.texts(".".join(key))) else parts[key]
+    )
+
+
+@torch.no_grad()
+def numeric_action(
+    agent: "RLModule", observation: Any, deterministic: bool, action_mask: Any, state: Any
+) -> Any:
+    """Like `act`, but with numbers where a table had texts, as an env takes them."""
     inputs = _read(agent, observation, action_mask, state, batch=())
     chosen = _run(agent, inputs, deterministic, state, estimate=False)
     cast = ActionCaster(agent.policy.spec.action)
@@ -131,7 +144,7 @@ def _read(agent: "RLModule", observation: Any, mask: Any, state: Any, *, batch: 
     if mask is not None and not spec.action_mask:
         raise ConfigError("action_mask: this agent was trained without masks.")
     layout, inputs = Layout(spec, floats=like.dtype), {}
-    observation = _numbered(observation, spec.categories) if spec.categories else observation
+    observation = _numbered(observation, spec, ("observation",)) if spec.categories else observation
     try:
         values = (read := Reader(layout, batch))(observation, {spec.action_mask or "": mask})
     except Fault as fault:
@@ -159,32 +172,27 @@ def _read(agent: "RLModule", observation: Any, mask: Any, state: Any, *, batch: 
     return inputs
 
 
-def _numbered(observation: Any, categories: Mapping[str, list[str]]) -> Any:
+def _numbered(observation: Any, spec: EnvSpec, key: Key) -> Any:
     """An observation in which the texts of a log's categories are replaced by their numbers."""
-    if not isinstance(observation, Mapping):
+    if isinstance(observation, Mapping):
+        return {name: _numbered(part, spec, (*key, str(name))) for name, part in observation.items()}
+    labels = spec.texts(".".join(key)) or spec.categories.get(key[-1])
+    if not labels or isinstance(observation, Tensor) or np.asarray(observation).dtype.kind not in "UO":
         return observation
-    numbered = {name: _numbered(part, categories) for name, part in observation.items()}
-    for name in numbered.keys() & categories.keys():
-        if (
-            not isinstance(numbered[name], Tensor)
-            and (texts := np.asarray(numbered[name])).dtype.kind in "UO"
-        ):
-            if unknown := {*texts.ravel().tolist()} - {*categories[name]}:
-                raise ConfigError(
-                    f"{name} is {unknown.pop()!r}, which is none of {', '.join(categories[name])}."
-                )
-            numbered[name] = np.vectorize(categories[name].index)(texts)
-    return numbered
+    places = {label: place for place, label in enumerate(labels)}
+    for text in (text for text in np.ravel(observation).tolist() if text not in places):
+        hint = suggestion(str(text), labels)
+        raise ConfigError(f"{key[-1]} is {text!r}, which is none of {', '.join(labels[:30])}.{hint}")
+    return np.vectorize(places.get)(observation)
 
 
 def _check_values(inputs: Fields, spec: EnvSpec) -> None:
     for key, leaf in spec.observations.items():
         if not leaf.is_box and (bad := outside(leaf, inputs[key])).any():
-            warnings.warn(
-                f"{'.'.join(key)} holds {inputs[key][bad][0]}, which is outside its space {leaf}. All such "
-                "values look alike to the agent.",
-                stacklevel=1,
-            )
+            problem = f"{'.'.join(key)} holds {inputs[key][bad][0]}, which is outside its space {leaf}."
+            if spec.texts(".".join(key)):  # Unlike an env, a table cannot have shown such a value.
+                raise ConfigError(problem)
+            warnings.warn(f"{problem} All such values look alike to the agent.", stacklevel=1)
     for key, value in inputs.items():
         if not value.isfinite().all():
             raise ConfigError(f"{'.'.join(key)} holds a NaN or an infinity.")

@@ -35,6 +35,7 @@ class Imitation(Extension):
         hidden: The widths of the discriminator's hidden layers.
         gradient_penalty: The weight of the squared slope of its logit at the expert's encoded inputs.
         lr: Its learning rate, if not the agent's.
+        columns: What a table's columns mean, as for `RLDataModule`.
     """
 
     needs_env = True
@@ -48,12 +49,14 @@ class Imitation(Extension):
         hidden: Sequence[int] = (64, 64),
         gradient_penalty: float = 0.1,
         lr: Schedule | None = None,
+        columns: dict[str, Any] | None = None,
     ) -> None:
         super().__init__()
         self.dataset, self.env_reward = dataset, check_range("env_reward", env_reward, 0)
         if not isinstance(dataset, (str, os.PathLike)):
             self.arguments["dataset"] = None  # A checkpoint cannot hold episodes, and must still load to act.
         self.actions, self.keys, self.hidden, self.lr = actions, keys, hidden, lr
+        self.columns = columns
         self.gradient_penalty = check_range("gradient_penalty", gradient_penalty, 0)
 
     def build(self, networks: Networks) -> None:
@@ -70,7 +73,7 @@ class Imitation(Extension):
                 "was given episodes from Python, which a checkpoint cannot store. Pass it again"
             )
         like = next(self.discriminator.parameters())
-        self.expert = read_dataset(self.dataset, self.spec, like.dtype).to(like.device)
+        self.expert = read_dataset(self.dataset, self.spec, like.dtype, self.columns).to(like.device)
 
     def reward(self, rows: TensorDict) -> Tensor:
         return F.softplus(self.discriminator(rows)) + self.env_reward * rows["next", "reward"]

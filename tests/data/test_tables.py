@@ -82,6 +82,10 @@ SAME = {
     "unused empty cells": CLEAN.replace("1,1,4", "1,,4"),
     "only a last observation": CLEAN.replace("3.5,0,4,0", "3.5,,,"),
     "no last newline": CLEAN.rstrip(),
+    "capitals": lines(HEADER.upper(), *LINES),
+    "letters": flags("N", "y"),
+    "minus sign": CLEAN.replace("-", "\N{MINUS SIGN}"),
+    "a missing last action": CLEAN.replace("3.5,0,4,0", "3.5,#N/A,NULL,"),
 }
 
 
@@ -99,6 +103,8 @@ def test_every_kind_of_source():
     np.savez("log.npz", **arrays)
     pathlib.Path("log.csv.gz").write_bytes(gzip.compress(CLEAN.encode()))
     others = [frame.set_index(frame.index[::-1]), frame.convert_dtypes(), frame.to_dict("list")]
+    frame.to_excel("log.xlsx")
+    others += ["log.xlsx", frame.set_index(["store", "day"]), frame.astype(str)]
     for source in (frame, arrays, "log.parquet", pathlib.Path("log.npz"), "log.csv.gz", *others):
         assert read(source) == EXPECTED
     assert read(arrays | {"seen": frame[["stock", "price"]].to_numpy()}, observation="seen") == EXPECTED
@@ -122,7 +128,13 @@ REFUSED = [
     (CLEAN.replace("-1.5", '"1,500"'), "row 3, column profit: it has a comma"),
     (CLEAN.replace("-1.5", "-1,5"), "row 3, has more cells than the header"),
     (lines(HEADER, *(line.replace(".5,", ".5%,", 1) for line in LINES)), "row 2, column price: '1.5%'"),
-    (CLEAN.replace("profit", "Profit"), "no column profit. Did you mean Profit"),
+    (CLEAN.replace("profit", "profits"), "no column profit. Did you mean profits"),
+    (CLEAN.replace("day,stock", "STOCK,Stock"), "two columns stock. Rename"),
+    (CLEAN.replace("\n2,1", "\n2.0,1"), "row 6, column store: '2.0' may be '2'"),
+    (CLEAN.replace("\n2,", "\nNULL,"), "row 5, column store: the cell is empty or marks a missing value"),
+    (CLEAN.replace("\n2,", "\n1.23457E+15,"), "row 5, column store: .* a spreadsheet has rounded"),
+    (flags("open", "shut"), "row 2, column closed: 'open' is neither true nor false"),
+    (CLEAN + "Total,6,36,10,6,9.5,1", "row 8, column profit: it is the sum"),
     (CLEAN.replace("day", "stock"), "two columns stock"),
     (HEADER, "has no rows"),
     ("", "is empty"),
@@ -139,6 +151,8 @@ def test_other_files():
     with pytest.raises(RLError, match="not UTF-8"):
         read(saved(SAME["text ids"], encoding="cp1252"))
     with pytest.raises(RLError, match="Export it as CSV"):
+        read(saved("", "log.ods"))
+    with pytest.raises(RLError, match=r"cannot read log\.xlsx"):
         read(saved("", "log.xlsx"))
     with pytest.raises(RLError, match=r"no file nothing\.csv"):
         read("nothing.csv")
@@ -166,7 +180,29 @@ def test_text_is_a_category_and_keeps_its_number_in_a_checkpoint():
     learn(BC(lr=0.03, **SMALL), log, columns=columns)[1].save_checkpoint("a.ckpt")
     agent = RLModule.load_from_checkpoint("a.ckpt")
     assert agent.spec.categories == {"weather": ["rain", "sun"], "wear": ["coat", "hat"]}
-    assert [agent.act(0), agent.act(1)] == [0, 1]
+    assert [agent.act(0), agent.act(1)] == [agent.act("rain"), agent.act("sun")] == ["coat", "hat"]
+    assert (agent(np.array(["sun", "rain"])).tolist(), agent.spec.texts()) == ([1, 0], ["coat", "hat"])
+    with pytest.raises(RLError, match="'Sun', which is none of rain, sun"):
+        agent.act("Sun")
+    with pytest.raises(RLError, match="outside its space"):
+        agent.act(2)
+
+
+def test_each_part_of_an_action_comes_back_as_it_was_written():
+    log = {"weather": ["sun", "rain"] * 20, "wear": ["hat", "coat"] * 20, "reward": [1] * 40}
+    log |= {"hours": [3, 1] * 20, "walk": ["Yes", "no"] * 20}
+    columns = {"observation": {"sky": "weather"}, "action": ["wear", "hours"], "episode": None}
+    learn(agent := BC(lr=0.03, **SMALL), log, columns=columns)
+    assert agent.act({"sky": "sun"}) == {"wear": "hat", "hours": 3}
+    learn(agent := BC(lr=0.03, **SMALL), log, columns=columns | {"action": "walk"})
+    assert (agent.act({"sky": "sun"}), agent.spec.texts()) == ("Yes", ["no", "Yes"])
+
+
+def test_an_agent_with_an_env_acts_in_its_numbers():
+    columns = {"categories": {"action": ["left", "right"]}}
+    log = {"observation": np.zeros((4, 4)), "action": ["left", "right"] * 2, "reward": [1] * 4}
+    learn(agent := BC(**SMALL), log | {"terminated": [1] * 4}, "CartPole-v1", columns=columns)
+    assert agent.act(np.zeros(4)) in (0, 1)
 
 
 def test_a_log_must_fit_its_env_and_resumes_exactly():
@@ -200,3 +236,21 @@ def test_a_category_in_two_spellings(other):
     listed = {"kind": ["bar", "café", other]}
     found = read_log("log.csv", COLUMNS | {"observation": "kind", "categories": listed}, {}, torch.float32)
     assert found.column(("observation",)).tolist() == [1, 0, 2, 0, 1, 0]
+
+
+def test_a_workbook():
+    frame = pandas.read_csv(io.StringIO(CLEAN))
+    frame = frame.assign(day=pandas.Timestamp(2025, 1, 31) + pandas.to_timedelta(frame["day"], "D"))
+
+    def workbook(*tables):
+        with pandas.ExcelWriter("log.xlsx") as writer:
+            pandas.DataFrame({"profit": ["is in euros"]}).to_excel(writer, sheet_name="Notes")
+            for number, table in enumerate(tables):
+                table.to_excel(writer, sheet_name=f"Q{number}", index=False, startrow=2, startcol=1)
+        return "log.xlsx"
+
+    assert read(workbook(frame.iloc[[2, 1, 0, 5, 4, 3]].astype({"closed": bool})), time="day") == EXPECTED
+    with pytest.raises(RLError, match="row 5, column profit: the cell is empty"):
+        read(workbook(frame.replace(-1.5, None)))
+    with pytest.raises(RLError, match="the sheets Q0 and Q1"):
+        read(workbook(frame, frame))
