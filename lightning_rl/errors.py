@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterable
 from numbers import Real
 from types import ModuleType
+from typing import Any
 
 
 class RLError(Exception):
@@ -38,6 +39,12 @@ def check_range(name: str, value: float, low: float, high: float = math.inf) -> 
         bounds = f"of at least {low}" if high == math.inf else f"from {low} to {high}"
         raise ConfigError(f"{name} must be a number {bounds}, got {value!r}.")
     return float(value)
+
+
+def shape_error(rule: str, **tensors: Any) -> ConfigError:
+    """The error for tensors that break a rule such as "f takes x [rows]"."""
+    shapes = ", ".join(f"{name} {list(tensor.shape)}" for name, tensor in tensors.items())
+    return ConfigError(f"{rule}, but got the shapes: {shapes}.")
 
 
 def suggestion(word: str, choices: Iterable[str]) -> str:

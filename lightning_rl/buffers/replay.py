@@ -13,7 +13,7 @@ from lightning_rl.buffers.priorities import Priorities
 from lightning_rl.buffers.ring import Episodes, Ring
 from lightning_rl.buffers.storage import Storage
 from lightning_rl.core.fields import DONE, RESTART, REWARD, STEPS, VALID, WEIGHT, Fields, mark_truncated
-from lightning_rl.errors import ConfigError
+from lightning_rl.errors import ConfigError, shape_error
 from lightning_rl.needs import Sequences
 
 
@@ -93,6 +93,10 @@ class ReplayBuffer(Buffer):
             if td_error is None:
                 raise ConfigError("priority_alpha needs a loss that returns the metric td_error.")
             index, counted = self._learnt
+            if td_error.numel() != len(index):
+                raise shape_error(
+                    f"The metric td_error must be [rows], here [{len(index)}]", td_error=td_error
+                )
             self.priorities.update(index[counted], td_error.cpu().double().numpy().ravel()[counted])
 
     def _uniform(self, rng: np.random.Generator, rows: int) -> Fields:

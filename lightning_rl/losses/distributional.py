@@ -16,7 +16,6 @@ def project(values: Tensor, probabilities: Tensor, support: Tensor) -> Tensor:
     Returns:
         `[rows, atoms]` probabilities.
     """
-    assert values.shape == probabilities.shape
     atoms = len(support)
     place = ((values - support[0]) / (support[1] - support[0])).clamp(0, atoms - 1)
     below = place.floor().clamp(max=atoms - 2)

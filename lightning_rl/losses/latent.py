@@ -2,6 +2,8 @@
 
 from torch import Tensor
 
+from lightning_rl.errors import shape_error
+
 
 def mix_uniform(logits: Tensor, share: float) -> Tensor:
     """log((1 - share) softmax(logits) + share / n) over the last axis, so that no choice is ruled out."""
@@ -20,6 +22,9 @@ def balanced_kl(posterior: Tensor, prior: Tensor, free_nats: float) -> tuple[Ten
         The dynamics loss, which moves only the prior, and the representation loss, which moves only the
         posterior. Each is `[...]`.
     """
+    if posterior.shape != prior.shape or prior.ndim < 2:
+        rule = "balanced_kl takes two tensors of one shape, [..., latents, classes]"
+        raise shape_error(rule, posterior=posterior, prior=prior)
 
     def kl(p: Tensor, q: Tensor) -> Tensor:
         return (p.exp() * (p - q)).sum((-2, -1)).clamp(min=free_nats)

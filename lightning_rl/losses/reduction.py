@@ -3,10 +3,18 @@
 import torch
 from torch import Tensor
 
+from lightning_rl.errors import shape_error
+
 
 def weighted_mean(values: Tensor, weight: Tensor | None) -> Tensor:
     """The mean of `values` `[..., rows]`, each row times its `weight` `[rows, 1]` if there is one."""
-    return (values if weight is None else values * weight.squeeze(-1)).mean()
+    if weight is None:
+        return values.mean()
+    by_row = _by_row(weight)
+    if values.shape[-by_row.ndim :] != by_row.shape:
+        rule = "weighted_mean takes values [..., rows] and weight [rows, 1]"
+        raise shape_error(rule, values=values, weight=weight)
+    return (values * by_row).mean()
 
 
 def standardize(values: Tensor, weight: Tensor | None) -> Tensor:
@@ -16,7 +24,14 @@ def standardize(values: Tensor, weight: Tensor | None) -> Tensor:
         return (values - centre) / (std + 1e-8)
     if weight is None:
         return values
-    weight = weight.squeeze(-1)
-    centred = values - (values * weight).sum() / weight.sum().clamp(min=1)
-    variance = (centred.square() * weight).sum() / (weight.sum() - 1).clamp(min=1)
+    if values.shape != (by_row := _by_row(weight)).shape:
+        raise shape_error(
+            "standardize takes values [rows] and weight [rows, 1]", values=values, weight=weight
+        )
+    centred = values - (values * by_row).sum() / by_row.sum().clamp(min=1)
+    variance = (centred.square() * by_row).sum() / (by_row.sum() - 1).clamp(min=1)
     return centred / (variance.sqrt() + 1e-8)
+
+
+def _by_row(weight: Tensor) -> Tensor:
+    return weight.squeeze(-1) if weight.ndim > 1 else weight

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lightning_rl.errors import ConfigError, check_int, check_range
+from lightning_rl.errors import ConfigError, check_int, check_range, shape_error
 from lightning_rl.losses.distributional import project, quantile_huber, truncate, two_hot
 from lightning_rl.losses.symlog import symexp, symlog
 from lightning_rl.networks.constants import WithConstants
@@ -34,6 +34,23 @@ class CriticHead(WithConstants):
         """The loss for each `[critics, rows]`, and the error `[rows]` that sets priorities."""
         raise NotImplementedError
 
+    def _check_target(self, reward: Tensor, discount: Tensor, following: Tensor) -> None:
+        column = (*following.shape[1:-1], 1)
+        fits = reward.shape == column and getattr(discount, "shape", ()) in (column, ())
+        if not fits or following.ndim < 3 or following.shape[-1] != self.size:
+            rule = f"takes reward and discount [rows, 1], and following [critics, rows, {self.size}]"
+            given = {"reward": reward, "discount": torch.as_tensor(discount), "following": following}
+            raise shape_error(f"{type(self).__name__}.target {rule}", **given)
+
+    def _check_loss(self, outputs: Tensor, target: Tensor, columns: int) -> None:
+        if (
+            target.shape != (*outputs.shape[1:-1], columns)
+            or outputs.ndim < 3
+            or outputs.shape[-1] != self.size
+        ):
+            rule = f"takes outputs [critics, rows, {self.size}] and target [rows, {columns}]"
+            raise shape_error(f"{type(self).__name__}.loss {rule}", outputs=outputs, target=target)
+
 
 class Scalar(CriticHead):
     """The expected return alone.
@@ -50,9 +67,11 @@ class Scalar(CriticHead):
         return outputs.squeeze(-1)
 
     def target(self, reward: Tensor, discount: Tensor, following: Tensor) -> Tensor:
+        self._check_target(reward, discount, following)
         return torch.addcmul(reward, discount, following.amin(0))
 
     def loss(self, outputs: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
+        self._check_loss(outputs, target, 1)
         value, target = outputs.squeeze(-1), target.squeeze(-1).expand(outputs.shape[:-1])
         loss = (F.huber_loss if self.huber else F.mse_loss)(value, target, reduction="none")
         return loss, (value.detach() - target).abs().mean(0)
@@ -80,11 +99,13 @@ class Atoms(CriticHead):
         return (outputs.softmax(-1) * self.support).sum(-1)
 
     def target(self, reward: Tensor, discount: Tensor, following: Tensor) -> Tensor:
+        self._check_target(reward, discount, following)
         lowest = self.value(following).argmin(0)[None, :, None].expand(1, -1, self.size)
         probabilities = following.gather(0, lowest)[0].softmax(-1)
         return project(reward + discount * self.support, probabilities, self.support)
 
     def loss(self, outputs: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
+        self._check_loss(outputs, target, self.size)
         cross_entropy = -(target * outputs.log_softmax(-1)).sum(-1)
         return cross_entropy, cross_entropy.detach().mean(0)
 
@@ -110,9 +131,11 @@ class Quantiles(CriticHead):
         return outputs.mean((0, -1))
 
     def target(self, reward: Tensor, discount: Tensor, following: Tensor) -> Tensor:
+        self._check_target(reward, discount, following)
         return reward + discount * truncate(following, self.drop)
 
     def loss(self, outputs: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
+        self._check_loss(outputs, target, target.shape[-1])
         loss = quantile_huber(outputs, target)
         return loss, loss.detach().mean(0)
 
@@ -148,12 +171,16 @@ class TwoHot(CriticHead):
         return (surplus * self.bins[middle + 1 :]).sum(-1)
 
     def target(self, reward: Tensor, discount: Tensor, following: Tensor) -> Tensor:
+        self._check_target(reward, discount, following)
         return reward + discount * self.value(following).amin(0)[..., None]
 
     def encode(self, values: Tensor) -> Tensor:
         """The `[..., bins]` probabilities whose `value` is `values` `[..., 1]`."""
+        if values.shape[-1:] != (1,):
+            raise shape_error("TwoHot.encode takes values [..., 1]", values=values)
         return two_hot((values if self.unbiased else symlog(values)).squeeze(-1), self.bins)
 
     def loss(self, outputs: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
+        self._check_loss(outputs, target, 1)
         cross_entropy = -(self.encode(target) * outputs.log_softmax(-1)).sum(-1)
         return cross_entropy, cross_entropy.detach().mean(0)

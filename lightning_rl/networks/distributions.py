@@ -15,12 +15,21 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from lightning_rl.errors import shape_error
 from lightning_rl.networks.constants import WithConstants
 from lightning_rl.specs import Space
 
 _HALF_LOG_2PI = 0.5 * math.log(2 * math.pi)
 # Finite, so that 0 * logit is 0 in an entropy and its gradient is never NaN.
 ILLEGAL = -1e30
+
+
+def _noise(like: Tensor, given: Tensor | None) -> Tensor:
+    if given is None:
+        return torch.randn_like(like)
+    if given.shape != like.shape:
+        raise shape_error(f"This distribution takes noise {list(like.shape)}", noise=given)
+    return given
 
 
 class Scale(WithConstants):
@@ -84,7 +93,12 @@ class Categorical:
         return -self._sum((self.log_probs.exp() * self.log_probs).sum(-1))
 
     def select(self, values: Tensor, action: Tensor) -> Tensor:
-        """From `values` `[..., choices]`, those of `action`. Leading dimensions broadcast."""
+        """From `values` `[..., choices]`, those of `action`. `values` may have further leading axes."""
+        if action.shape != self.logits.shape[:-1] or values.shape[-action.ndim - 1 :] != self.logits.shape:
+            rule = f"This distribution takes an action {list(self.logits.shape[:-1])}"
+            raise shape_error(
+                f"{rule} and values that end in {list(self.logits.shape)}", action=action, values=values
+            )
         index = (action - self.start).expand(values.shape[:-1])
         return values.gather(-1, index.unsqueeze(-1)).squeeze(-1)
 
@@ -112,13 +126,15 @@ class Gaussian:
         self.mean, self.log_std, self.scale = mean, log_std, scale
 
     def sample(self, noise: Tensor | None = None) -> Tensor:
-        noise = torch.randn_like(self.mean) if noise is None else noise
+        noise = _noise(self.mean, noise)
         return self.scale.to_env(torch.addcmul(self.mean, noise, self.log_std.exp()))
 
     def mode(self) -> Tensor:
         return self.scale.to_env(self.mean)
 
     def log_prob(self, action: Tensor) -> Tensor:
+        if action.shape != (shape := self.mean.shape[:-1] + self.scale.shape):
+            raise shape_error(f"This distribution takes an action {list(shape)}", action=action)
         z = (self.scale.to_unit(action) - self.mean) / self.log_std.exp()
         return -(0.5 * z.square() + (self.log_std + _HALF_LOG_2PI)).sum(-1)
 
@@ -133,7 +149,7 @@ class TanhGaussian:
         self.mean, self.log_std, self.scale = mean, log_std, scale
 
     def sample(self, noise: Tensor | None = None) -> Tensor:
-        noise = torch.randn_like(self.mean) if noise is None else noise
+        noise = _noise(self.mean, noise)
         return self.scale.to_env(torch.addcmul(self.mean, noise, self.log_std.exp()).tanh())
 
     def mode(self) -> Tensor:
@@ -141,7 +157,7 @@ class TanhGaussian:
 
     def sample_with_log_prob(self, noise: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """An action and its log-probability. `noise` is standard normal, drawn if not given."""
-        noise = torch.randn_like(self.mean) if noise is None else noise
+        noise = _noise(self.mean, noise)
         u = torch.addcmul(self.mean, noise, self.log_std.exp())
         # log(1 - tanh(u)^2) = 2 (log 2 - u - softplus(-2u)), which stays exact where tanh saturates.
         terms = 2 * (u + F.softplus(-2 * u)) - self.log_std - 0.5 * noise.square()
@@ -169,14 +185,14 @@ class Perturbed:
         self.unit, self.std, self.scale = unit, std, scale
 
     def sample(self, noise: Tensor | None = None) -> Tensor:
-        return self.shifted((torch.randn_like(self.unit) if noise is None else noise) * self.std)
+        return self.shifted(_noise(self.unit, noise) * self.std)
 
     def mode(self) -> Tensor:
         return self.scale.to_env(self.unit)
 
     def shifted(self, noise: Tensor) -> Tensor:
         """The action moved by `noise`, in units of half the range, and kept within bounds."""
-        return self.scale.to_env((self.unit + noise).clamp(-1, 1))
+        return self.scale.to_env((self.unit + _noise(self.unit, noise)).clamp(-1, 1))
 
 
 class Joint:

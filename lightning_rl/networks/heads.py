@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from lightning_rl.errors import ConfigError
+from lightning_rl.errors import ConfigError, shape_error
 from lightning_rl.networks.constants import WithConstants
 from lightning_rl.networks.distributions import (
     ILLEGAL,
@@ -55,6 +55,10 @@ class CategoricalHead(Head):
 
     def forward(self, outputs: Tensor, mask: Tensor | None = None) -> Categorical:
         if mask is not None:
+            if mask.shape != outputs.shape[-mask.ndim :]:
+                raise shape_error(
+                    "A head takes a mask with an entry for each output", outputs=outputs, mask=mask
+                )
             outputs = outputs.masked_fill(~mask, ILLEGAL)
         if self.start.ndim:
             outputs = outputs[..., self.layout].masked_fill(self.padding, ILLEGAL)

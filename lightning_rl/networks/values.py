@@ -3,6 +3,7 @@
 from torch import Tensor, nn
 
 from lightning_rl.core.fields import Step
+from lightning_rl.errors import shape_error
 from lightning_rl.networks.builder import Networks
 from lightning_rl.networks.critics import CriticHead
 from lightning_rl.networks.distributions import EpsilonGreedy
@@ -32,6 +33,10 @@ class QNetwork(nn.Module):
 
     def select(self, q: Tensor, action: Tensor) -> Tensor:
         """`[1, rows, size]`: the outputs for one action in each row, as an ensemble of one."""
+        if action.shape != q.shape[:-2]:
+            raise shape_error(
+                "QNetwork.select takes q [rows, actions, size] and action [rows]", q=q, action=action
+            )
         index = (action - self.greedy.start)[:, None, None].expand(-1, 1, self.head.size)
         return q.gather(1, index).transpose(0, 1)
 

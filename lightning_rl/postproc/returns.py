@@ -8,6 +8,7 @@ from tensordict import TensorDict
 from torch import Tensor
 
 from lightning_rl.core.fields import DONE, REWARD, VALID, gaps
+from lightning_rl.errors import shape_error
 from lightning_rl.postproc.chain import Postproc
 
 
@@ -23,6 +24,13 @@ def discounted_sum(values: Tensor, factors: Tensor) -> Tensor:
         factors[:, :-span] = factors[:, :-span] * factors[:, span:]
         span *= 2
     return total
+
+
+def _check_steps(function: str, **tensors: Tensor) -> None:
+    shape = tensors["reward"].shape
+    # With two axes, nothing tells `[time, 1]` from `[envs, time]`.
+    if len(shape) != 3 or any(tensor.shape != shape for tensor in tensors.values()):
+        raise shape_error(f"{function} takes tensors of one shape, [envs, time, 1]", **tensors)
 
 
 def gae(
@@ -41,6 +49,7 @@ def gae(
 
     All tensors, and the result, are `[envs, time, 1]`.
     """
+    _check_steps("gae", reward=reward, value=value, next_value=next_value, terminated=terminated, done=done)
     delta = reward + gamma * next_value.masked_fill(terminated, 0) - value
     return discounted_sum(delta, torch.full_like(delta, gamma * gae_lambda).masked_fill(done, 0))
 
@@ -53,6 +62,8 @@ def lambda_returns(
     At the last step, and where `cut` is true, it is reward[t] + discount[t] next_value[t]. All tensors,
     and the result, are `[sequences, time, 1]`.
     """
+    cuts = {} if cut is None else {"cut": cut}
+    _check_steps("lambda_returns", reward=reward, next_value=next_value, discount=discount, **cuts)
     onward = torch.full_like(reward, lam) if cut is None else lam * (~cut).to(reward.dtype)
     onward[:, -1] = 0
     return discounted_sum(reward + discount * (1 - onward) * next_value, discount * onward)
@@ -78,6 +89,8 @@ def vtrace(
 
     At a ratio of 1 this is `gae`. All tensors are `[envs, time, 1]`.
     """
+    ends = {"terminated": terminated, "done": done}
+    _check_steps("vtrace", reward=reward, value=value, next_value=next_value, **ends, ratio=ratio)
     rho = ratio.clamp(max=1)
     delta = reward + gamma * next_value.masked_fill(terminated, 0) - value
     advantage = discounted_sum(delta, (gamma * gae_lambda * rho.roll(-1, 1)).masked_fill(done, 0))

@@ -14,10 +14,10 @@ from torch.optim import Optimizer
 from lightning_rl.core import private_torch
 from lightning_rl.core.fields import Fields, to_tensordict
 from lightning_rl.core.ranks import Ranks
-from lightning_rl.errors import ConfigError
+from lightning_rl.errors import ConfigError, shape_error
 from lightning_rl.specs import Key
 from lightning_rl.update.matching import Share
-from lightning_rl.update.objective import Objective
+from lightning_rl.update.objective import Loss, Objective
 from lightning_rl.update.rewrites import computed_once
 from lightning_rl.update.scaling import LossScale
 from lightning_rl.update.tracing import Accesses
@@ -137,13 +137,7 @@ class ObjectiveStep:
         with torch.enable_grad():
             with context.autocast():
                 result = self.objective.loss(context.prepare(batch))
-            is_scalar = isinstance(result, tuple) and result[0].ndim == 0
-            if not is_scalar or (self.parameters and not result[0].requires_grad):
-                raise ConfigError(
-                    f"The loss of objective {self.objective.name!r} must return a scalar tensor "
-                    "that depends on its parameters, and a dictionary of metrics."
-                )
-            loss, metrics = result
+            loss, metrics = self._checked(result)
             scaled = loss * context.scale.value if context.scale else loss
             gradients: Sequence[Tensor]
             if not self.parameters:  # All are frozen, but the metrics and TD errors still count.
@@ -160,6 +154,15 @@ class ObjectiveStep:
         self.names = ["loss", *metrics, "grad_norm"]
         values = (value if value.is_floating_point() else value.float() for value in metrics.values())
         work[self.key] = torch.stack([loss, *(v.mean() if v.ndim else v for v in values)])
+
+    def _checked(self, result: Loss) -> Loss:
+        rule = f"The loss of objective {self.objective.name!r} must return a scalar tensor"
+        loss, metrics = result if isinstance(result, tuple) and len(result) == 2 else (None, None)
+        if isinstance(loss, Tensor) and loss.ndim:
+            raise shape_error(f"{rule}, such as a weighted_mean", loss=loss)
+        if not isinstance(loss, Tensor) or metrics is None or (self.parameters and not loss.requires_grad):
+            raise ConfigError(f"{rule} that depends on its parameters, and a dictionary of metrics.")
+        return loss, metrics
 
     def _pack(self, work: Fields) -> None:
         # The metrics ride along, so that every rank logs, stops and fails alike.
