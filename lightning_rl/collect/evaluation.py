@@ -12,6 +12,7 @@ from lightning_rl.envs.base import Envs
 from lightning_rl.envs.checks import ObservationCheck
 from lightning_rl.envs.faults import Fault, Notices
 from lightning_rl.envs.infos import Totals
+from lightning_rl.envs.wrappers import unscaled_rewards
 
 
 @torch.no_grad()
@@ -29,7 +30,8 @@ def play(envs: Envs, acting: Acting, seeds: Sequence[int], max_steps: int, notic
         notices: Is told of the faults that allow going on.
     """
     try:
-        return _play(envs, acting, seeds, max_steps, notices)
+        with unscaled_rewards(envs.envs):
+            return _play(envs, acting, seeds, max_steps, notices)
     except Fault as fault:
         raise _placed(fault) from fault.__cause__
 

@@ -22,7 +22,8 @@ class Envs:
         row: See `Row`. `next.observation` is always the true successor, never a reset one.
         device: Where the row's tensors are, or None if it holds NumPy arrays.
         notices: Faults that allowed going on, for the caller to take after a step.
-        simulators: The env objects in this process, without their wrappers.
+        envs: The env objects in this process.
+        simulators: The same, without their wrappers.
         calls: What `start` and `restore` repeat. The caller keeps it up.
     """
 
@@ -31,6 +32,7 @@ class Envs:
     notices: list[Fault]
     calls: CallLog
     device: torch.device | None = None
+    envs: Sequence[Any] = ()
     simulators: Sequence[Any] = ()
 
     @property
@@ -82,7 +84,7 @@ class LocalEnvs(Envs):
                 "Make a new env in each call."
             )
         self.layout, self.notices = layout, []
-        self.calls, self._callees = CallLog(), envs
+        self.calls, self.envs = CallLog(), envs
         self._read, self._cast = read, ActionCaster(layout.spec.action, self.device)
         self._use(row)
         self._valid[:] = True
@@ -97,9 +99,9 @@ class LocalEnvs(Envs):
     def start(self, seeds: Sequence[int]) -> None:
         self.reset(seeds)  # A method may need what the first reset makes.
         if self.calls.made:
-            for env in self._callees:
+            for env in self.envs:
                 self.calls.replayer(env)(0)
             self.reset(seeds)
 
     def call(self, call: Call) -> list[Any]:
-        return [result for env in self._callees for result in call.on(env)]
+        return [result for env in self.envs for result in call.on(env)]

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import gymnasium as gym
-from gymnasium.vector import VectorEnv, VectorWrapper
+from gymnasium.vector import AutoresetMode, VectorEnv, VectorWrapper
 
 from lightning_rl.core import names
 from lightning_rl.envs import atari
@@ -16,6 +16,7 @@ from lightning_rl.envs.repeat import ActionRepeat
 from lightning_rl.envs.seating import Seating
 from lightning_rl.envs.simulators import SelfResetting, as_vector_env
 from lightning_rl.envs.team import TeamEnv, Wanted
+from lightning_rl.envs.wrappers import check_normalizers
 from lightning_rl.errors import ConfigError, check_int, install_hint, require, suggestion
 from lightning_rl.specs import EnvSpec, Space
 
@@ -135,6 +136,7 @@ class EnvFactory:
             env = wrap(
                 as_vector_env(env) if isinstance(kind, type) and issubclass(kind, VectorWrapper) else env
             )
+        check_normalizers(env)
         if is_game(env):
             if self.action_repeat > 1:
                 raise ConfigError(
@@ -147,7 +149,8 @@ class EnvFactory:
             )
         for name in self._seating.used:
             raise ConfigError(f"{name} applies to a PettingZoo env, and env gives a Gymnasium one.")
-        return as_vector_env(env)
+        _check_interface(env := as_vector_env(env))
+        return env
 
     def _make(self, num_envs: int) -> Any:
         if self.is_object:
@@ -202,7 +205,7 @@ class EnvPool(VectorEnv[Any, Any, Any]):
         self._pool, self.num_envs = self._make(0), num_envs
         self.single_observation_space = self._pool.observation_space
         self.single_action_space = self._pool.action_space
-        self.metadata = {"autoreset_mode": gym.vector.AutoresetMode.NEXT_STEP}
+        self.metadata = {"autoreset_mode": AutoresetMode.NEXT_STEP}
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
         if seed is not None:
@@ -211,6 +214,21 @@ class EnvPool(VectorEnv[Any, Any, Any]):
 
     def step(self, actions: Any) -> Any:
         return self._pool.step(actions)
+
+
+def _check_interface(env: Any) -> None:
+    is_vector, name = isinstance(env, VectorEnv), type(env.unwrapped).__name__
+    vector = ("single_observation_space", "single_action_space", "num_envs")
+    for attribute in vector if is_vector else ("observation_space", "action_space"):
+        if getattr(env, attribute, None) is None:
+            raise ConfigError(f"env: {name} has no {attribute}, which Gymnasium's API calls for.")
+    modes = [*AutoresetMode, *(mode.value for mode in AutoresetMode)]
+    # A wrong guess would drop each episode's first step, or learn from a filler.
+    if is_vector and env.metadata.get("autoreset_mode") not in modes:
+        raise ConfigError(
+            f"env: {name} must say when it resets. Set its metadata['autoreset_mode'] to "
+            "AutoresetMode.NEXT_STEP, or to SAME_STEP if it resets in an episode's last step, or to DISABLED."
+        )
 
 
 def _is_envpools_own(env_id: Any) -> bool:

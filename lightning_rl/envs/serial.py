@@ -25,7 +25,6 @@ class SerialEnvs(LocalEnvs):
     def __init__(
         self, envs: Sequence[Any], layout: Layout, replay_limit: int, row: Row | None = None
     ) -> None:
-        self.envs = envs
         self._snapshots = [EpisodeSnapshot(env, replay_limit) for env in envs]
         self._attach(envs, Reader(layout), layout, row or layout.row(len(envs)))
 

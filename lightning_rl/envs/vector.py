@@ -31,7 +31,7 @@ class Vector(LocalEnvs):
 
     def __init__(self, env: Any, layout: Layout, replay_limit: int) -> None:
         self.env = env
-        self._mode = AutoresetMode(env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP))
+        self._mode = AutoresetMode(env.metadata["autoreset_mode"])
         self._may_lack_final, self._has_told = isinstance(env.unwrapped, SelfResetting), False
         self._snapshot = EpisodeSnapshot(env, replay_limit // env.num_envs)
         # This reset only shows where the env lives, so it must leave no trace in a wrapper's statistics.

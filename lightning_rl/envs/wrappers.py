@@ -1,24 +1,24 @@
 """The state that wrappers keep beside their env's."""
 
 import collections
+import contextlib
 import copy
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import gymnasium as gym
 from gymnasium import wrappers
-from gymnasium.vector import SyncVectorEnv, VectorEnv, VectorWrapper
+from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv, VectorRewardWrapper, VectorWrapper
 from gymnasium.wrappers.utils import RunningMeanStd
 
 from lightning_rl.envs.repeat import ActionRepeat
 from lightning_rl.envs.simulators import SelfResetting
 from lightning_rl.envs.team import TeamEnv
+from lightning_rl.errors import ConfigError
 
 #: The attributes of Gymnasium's wrappers that outlast an episode.
 _LASTING: dict[type, tuple[str, ...]] = {
-    wrappers.NormalizeObservation: ("obs_rms",),
     wrappers.NormalizeReward: ("return_rms", "discounted_reward"),
-    wrappers.vector.NormalizeObservation: ("obs_rms",),
     wrappers.vector.NormalizeReward: ("return_rms", "accumulated_reward", "_prev_dones"),
 }
 #: Those that a reset renews.
@@ -33,12 +33,14 @@ _STATELESS = (
     wrappers.OrderEnforcing,
     wrappers.PassiveEnvChecker,
     gym.ObservationWrapper,
+    wrappers.vector.NormalizeObservation,
     gym.ActionWrapper,
     gym.RewardWrapper,
     ActionRepeat,
     SelfResetting,
 )
 _WRAPPERS = (gym.Wrapper, VectorWrapper, SelfResetting)
+_REWARD_SCALERS = (wrappers.NormalizeReward, wrappers.vector.NormalizeReward)
 
 
 def layers(env: Any) -> Iterator[Any]:
@@ -65,7 +67,42 @@ def simulators(env: Any) -> list[Any]:
 def normalizes_observations(env: Any) -> bool:
     """Whether a wrapper is moving statistics of observations, which each copy of the env has for itself."""
     kinds = (wrappers.NormalizeObservation, wrappers.vector.NormalizeObservation)
-    return any(isinstance(layer, kinds) and layer.update_running_mean for layer in layers(env))
+    return any(
+        (isinstance(layer, kinds) and layer.update_running_mean)
+        or (_hides(layer, "obs_rms") and any(layer.get_attr("update_running_mean")))
+        for layer in layers(env)
+    )
+
+
+def _hides(layer: Any, attribute: str) -> bool:
+    """Whether this is a vector env whose envs, in other processes, have the attribute."""
+    return isinstance(layer, AsyncVectorEnv) and all(layer.call("has_wrapper_attr", attribute))
+
+
+def check_normalizers(env: Any) -> None:
+    """Refuse the normalising wrappers that evaluation, `act` and exports cannot be made right for."""
+    if any(_hides(layer, "return_rms") for layer in layers(env)):
+        raise ConfigError(
+            "NormalizeReward within an AsyncVectorEnv would scale val/return and test/return. Leave it out, "
+            "and set the agent's normalize_rewards."
+        )
+    if normalizes_observations(env):
+        raise ConfigError(
+            "NormalizeObservation keeps statistics that evaluation, act and export would lack. Leave it out "
+            "and set the agent's normalize_observations, or fix its obs_rms and set update_running_mean=False."
+        )
+
+
+@contextlib.contextmanager
+def unscaled_rewards(envs: Iterable[Any]) -> Iterator[None]:
+    """Pass by `NormalizeReward`, and the wrappers that clip or change what it gives."""
+    with contextlib.ExitStack() as undo:
+        for layer in (layer for env in envs for layer in layers(env)):
+            is_for_rewards = isinstance(layer, (*_REWARD_SCALERS, gym.RewardWrapper, VectorRewardWrapper))
+            if is_for_rewards and any(isinstance(inner, _REWARD_SCALERS) for inner in layers(layer)):
+                layer.step = lambda action, env=layer.env: env.step(action)
+                undo.callback(delattr, layer, "step")
+        yield
 
 
 def saves_itself(layer: Any) -> bool:

@@ -190,11 +190,6 @@ def test_an_unbounded_integer_box():
     assert data.buffer.sample(99)["action"].abs().max() < 10
 
 
-def test_normalize_observation_points_to_the_agents_own():
-    with pytest.warns(UserWarning, match="NormalizeObservation.*normalize_observations"):
-        run("CartPole-v1", wrappers=["NormalizeObservation"])
-
-
 def test_a_run_without_an_update_says_so():
     with pytest.warns(UserWarning, match="ended at frame 48 before any update"):
         run("CartPole-v1", updates_per_frame=0.01)
