@@ -192,7 +192,7 @@ class AsyncCollector(Source):
                 self._replace(index, loss)
 
     def _replace(self, index: int, loss: WorkerLost) -> None:
-        worker, part = self._pool.replace(index, loss)
+        worker, part = self._pool.replace(index, loss, self.calls)
         waiting = [order for order in self._orders if not order.chunk]
         worker.call(
             "start", self._pool.seeds[part], (self._placed - len(waiting)) % self._slots, None, self.calls

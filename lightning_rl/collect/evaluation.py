@@ -10,8 +10,9 @@ from lightning_rl.collect.acting import Acting
 from lightning_rl.core.fields import DONE, REWARD, VALID
 from lightning_rl.envs.base import Envs
 from lightning_rl.envs.checks import ObservationCheck
-from lightning_rl.envs.faults import Fault, Notices
+from lightning_rl.envs.faults import Fault, InfoNames, Notices
 from lightning_rl.envs.infos import Totals
+from lightning_rl.envs.missing import absent, likely_meant
 from lightning_rl.envs.wrappers import unscaled_rewards
 
 
@@ -58,6 +59,9 @@ def _play(envs: Envs, acting: Acting, seeds: Sequence[int], max_steps: int, noti
                 notices.tell(_placed(notice))
             acting.act("exploit")
             envs.step()
+            while envs.notices:
+                if isinstance(notice := envs.notices.pop(), InfoNames):
+                    notices.tell(notice)
             reward, done, *infos = (
                 acting.tensors[key].cpu().numpy()[going, 0] for key in (REWARD, DONE, *keys)
             )
@@ -72,14 +76,17 @@ def _play(envs: Envs, acting: Acting, seeds: Sequence[int], max_steps: int, noti
                 break
         else:
             warnings.warn(
-                f"An evaluation episode was cut off at eval_max_steps={max_steps}. Raise that, "
-                "or give the env a time limit.",
+                f"An evaluation episode was cut off at eval_max_steps={max_steps}, so its return is that of "
+                "those steps. For whole episodes, raise that or give the env a time limit.",
                 stacklevel=1,
             )
         if metrics:
             episodes[:, -len(metrics) :] = totals.take(...)
-    while envs.notices:
-        notices.tell(_placed(envs.notices.pop(0)))
+    wanted, given = envs.layout.info_names(), notices.info_names
+    for name in (name for name in wanted if len(seeds) and name not in given):
+        if likely_meant(name, wanted, given):
+            raise absent(name, wanted, given)
+        notices.tell(_placed(absent(name, wanted, given)))
     if not np.isfinite(results[:, 0]).all():
         raise Fault("a NaN or infinite reward")
     return results

@@ -32,12 +32,13 @@ from lightning_rl.data.pipeline import Pipeline
 from lightning_rl.data.self_play import Pool
 from lightning_rl.data.transitions import Transitions
 from lightning_rl.data.view import AgentView
+from lightning_rl.envs import wrappers
 from lightning_rl.envs.adapters import open_envs
 from lightning_rl.envs.base import Envs
-from lightning_rl.envs.checks import ObservationCheck
 from lightning_rl.envs.factory import EnvFactory
 from lightning_rl.envs.faults import Notices
 from lightning_rl.envs.layout import Layout
+from lightning_rl.envs.repeat import ActionRepeat
 from lightning_rl.envs.team import TeamEnv
 from lightning_rl.envs.vector import Vector
 from lightning_rl.errors import ConfigError
@@ -110,16 +111,17 @@ def assemble(
     buffer = _buffer(
         settings, first, agent, layout, ranks, lanes, most, lambda: pipeline.frames / settings.total_frames
     )
-    supervision = Supervision(collector_role, settings.worker_timeout, settings.worker_restarts)
+    supervision = Supervision(
+        collector_role, settings.worker_timeout, settings.worker_restarts, settings.env_replay_limit > 0
+    )
     source = _source(settings, factory, first, layout, supervision, policy, agent)
     if factory:
         resources.callback(factory.release, source)
     pool = None
     if self_play and isinstance(policy, TeamPolicy):
         pool = Pool(policy, self_play, settings.total_frames, settings.seed)
-    observations = ObservationCheck(policy.spec, agent.dtype)
     pipeline = Pipeline(
-        settings, ranks, source, chain, buffer, recorded, observations, notices, agent.is_warm, pool
+        settings, ranks, source, chain, buffer, recorded, layout, notices, agent.is_warm, pool
     )
     return pipeline
 
@@ -233,4 +235,13 @@ def _hindsight(settings: DataConfig, env: Any, agent: AgentView, leaves: dict[An
             "summed rewards are for the old goal) or memory, sequences or a stateful actor (whose stored "
             "states are)."
         )
+    for layer in wrappers.layers(env):
+        if hasattr(layer, "compute_reward"):
+            break
+        if wrappers.changes_rewards(layer) or isinstance(layer, ActionRepeat):
+            name = "action_repeat" if isinstance(layer, ActionRepeat) else type(layer).__name__
+            raise ConfigError(
+                f"hindsight takes rewards from the env's compute_reward, and {name} changes only the others. "
+                "Change them in the env, and in that method."
+            )
     return Hindsight(env, settings.hindsight)

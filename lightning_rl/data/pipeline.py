@@ -22,7 +22,9 @@ from lightning_rl.data.self_play import Pool
 from lightning_rl.data.transitions import Transitions
 from lightning_rl.envs.calls import Call
 from lightning_rl.envs.checks import ObservationCheck, check_chunk
-from lightning_rl.envs.faults import Fault, Notices
+from lightning_rl.envs.faults import Fault, InfoNames, Notices
+from lightning_rl.envs.layout import Layout
+from lightning_rl.envs.missing import AwaitedNames
 from lightning_rl.errors import ConfigError
 from lightning_rl.postproc.chain import Chain
 from lightning_rl.postproc.nstep import NStep
@@ -46,13 +48,14 @@ class Pipeline:
         chain: Chain | TeamChain,
         buffer: Buffer,
         dataset: Transitions | None,
-        observations: ObservationCheck,
+        layout: Layout,
         notices: Notices,
         is_warm: bool,
         pool: Pool | None,
     ) -> None:
         self.pool = pool
-        self._observations, self._notices = observations, notices
+        self._observations, self._notices = ObservationCheck(layout.spec, layout.floats), notices
+        self._awaited = AwaitedNames(layout.info_names(), settings.total_frames, ranks)
         self._fingerprint = dataset and dataset.fingerprint()
         self.settings, self.ranks = settings, ranks
         self.source, self.chain, self.buffer = source, chain, buffer
@@ -96,7 +99,10 @@ class Pipeline:
             new = self.budget.plan(self.frames)[0] * self.settings.num_envs
         else:
             for notice in chunk.notices:
-                self._notices.tell(self._placed(notice))
+                if not isinstance(notice, InfoNames):
+                    raise self._placed(notice)
+                self._notices.tell(notice)
+                self._awaited.given |= notice.names
             if chunk.lost is not None:
                 self._cut(chunk.lost)
             if (ended := self._open.advance(chunk.fields)) is not None:
@@ -108,6 +114,8 @@ class Pipeline:
         news, sizes = self.ranks.exchange(new, len(self.buffer))
         self.frames += sum(news)
         self._filled += sum(news)
+        if chunk:
+            self._awaited.advance(sum(news))
         if self.pool and chunk:
             self.pool.advance(chunk.fields, self.frames - sum(news), self.frames, self.ranks)
         paid = min(sum(news), self._filled - self.settings.learning_starts)
@@ -132,7 +140,14 @@ class Pipeline:
 
         check(fields, origin, observations=origin == _ENV)
         with torch.no_grad():
-            self.buffer.write(self.chain(fields, check))
+            rewards = fields[REWARD].clone() if self.settings.hindsight else None
+            fields = self.chain(fields, check)
+            if rewards is not None and not torch.equal(rewards, fields[REWARD]):
+                raise ConfigError(
+                    "hindsight takes rewards from the env's compute_reward, so postproc must not change the "
+                    "others. Change them in the env, and in that method."
+                )
+            self.buffer.write(fields)
         return new
 
     def _prefill(self, dataset: Transitions) -> None:
@@ -191,6 +206,7 @@ class Pipeline:
             "open_episodes": self._open.totals,
             "open_metrics": self._open.metrics.state_dict(),
             "ended_episodes": self._ended,
+            "info_waited": self._awaited.waited,
             "postproc": self.chain.state_dict(),
             "sampler": self.buffer.rng.bit_generator.state,
             "buffer": self.buffer.state_dict() if keep else None,
@@ -204,6 +220,11 @@ class Pipeline:
         envs are unchanged.
         """
         self.frames = frames
+        for name, waited in (saved[0].get("info_waited", {}) if saved else {}).items():
+            if name in self._awaited.waited:
+                self._awaited.waited[name] = waited
+            if waited is None:
+                self._notices.info_names.add(name)
         if self.pool and saved and saved[0].get("pool"):
             self.pool.load_state_dict(saved[0]["pool"])
         if saved and saved[0]["buffer"]:
@@ -225,8 +246,11 @@ class Pipeline:
             if self.settings.env_replay_limit:
                 self.source.calls.load_state_dict(calls)
             else:
+                names = ", ".join(dict.fromkeys(name for _, name, *_ in calls))
                 warnings.warn(
-                    "With env_replay_limit=0, the calls of call_envs are not repeated.", stacklevel=1
+                    f"With env_replay_limit=0, the calls of call_envs ({names}) are not repeated. Make those "
+                    "that the env still needs in on_train_start.",
+                    stacklevel=1,
                 )
         exact = bool(saved and (len(saved), saved[0]["num_envs"]) == (ranks.size, num_envs))
         if saved and exact:

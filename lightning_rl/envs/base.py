@@ -21,7 +21,7 @@ class Envs:
     Attributes:
         row: See `Row`. `next.observation` is always the true successor, never a reset one.
         device: Where the row's tensors are, or None if it holds NumPy arrays.
-        notices: Faults that allowed going on, for the caller to take after a step.
+        notices: For the caller to take after a step: `InfoNames`, and faults that matter only to learning.
         envs: The env objects in this process.
         simulators: The same, without their wrappers.
         calls: What `start` and `restore` repeat. The caller keeps it up.
@@ -97,11 +97,15 @@ class LocalEnvs(Envs):
         self._reward, self._terminated, self._truncated, self._done, self._valid = columns
 
     def start(self, seeds: Sequence[int]) -> None:
-        self.reset(seeds)  # A method may need what the first reset makes.
         if self.calls.made:
+            self._prepare_for_calls(seeds)
             for env in self.envs:
                 self.calls.replayer(env)(0)
-            self.reset(seeds)
+        self.reset(seeds)
+
+    def _prepare_for_calls(self, seeds: Sequence[int]) -> None:
+        """Reset, since a method may need what that makes, and see that no real machine would be called."""
+        raise NotImplementedError
 
     def call(self, call: Call) -> list[Any]:
         return [result for env in self.envs for result in call.on(env)]

@@ -176,7 +176,10 @@ class EnvFactory:
         if self._registered.vector_entry_point is None:
             raise ConfigError(f"vectorize: {self.env} has no native vector env; use copies.")
         kwargs = atari.native_options(kwargs) if is_atari else kwargs
-        return gym.make_vec(self._registered, num_envs, "vector_entry_point", **kwargs)
+        env = gym.make_vec(self._registered, num_envs, "vector_entry_point", **kwargs)
+        if is_atari:  # ALE 0.11.0 names no mode.
+            env.metadata = {"autoreset_mode": AutoresetMode.NEXT_STEP} | env.metadata
+        return env
 
     def spec_of(self, env: Any) -> EnvSpec:
         """The spaces of one env."""

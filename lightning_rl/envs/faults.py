@@ -45,17 +45,32 @@ class Fault(ConfigError, RunError):
         return f"{self.origin} gave {self.what}{', ' * bool(self.place)}{self.place}. {self.advice}".strip()
 
 
+class InfoNames(Fault):
+    """A notice that is no warning: names that `info` has had. One env cannot tell which ones no env gives."""
+
+    def __init__(self, names: set[str]) -> None:
+        super().__init__("info")
+        self.names, self.args = names, (names,)
+
+
 class Notices:
-    """Turns notices into warnings, one for each topic."""
+    """Turns notices into warnings, one for each topic.
+
+    Attributes:
+        info_names: Those of all `InfoNames` so far.
+    """
 
     def __init__(self) -> None:
         self._told: set[Any] = set()
+        self.info_names: set[str] = set()
 
     def __contains__(self, topic: Any) -> bool:
         return topic in self._told
 
     def tell(self, notice: Fault) -> None:
         """Warn, unless this topic has come up before."""
-        if notice.topic not in self._told:
+        if isinstance(notice, InfoNames):
+            self.info_names |= notice.names
+        elif notice.topic not in self._told:
             self._told.add(notice.topic)
             warnings.warn(str(notice), stacklevel=1)

@@ -54,6 +54,11 @@ class Layout:
         """The keys of the numbers from `info`. Each ends in the number's name."""
         return [*(("next", "info", name) for name in self.info_keys), *((*METRICS, n) for n in self.metrics)]
 
+    def info_names(self) -> list[str]:
+        """The names in `info` that the user or the agent asks for. A team's returns are our own."""
+        names = dict.fromkeys((*self.info_keys, *self.metrics))
+        return [name for name in names if not (self.spec.team and name.endswith("/return"))]
+
     def shapes(self) -> Shapes:
         """What envs read and write."""
         shapes = self.inputs() | {("next", *key): shape for key, shape in self.inputs().items()}

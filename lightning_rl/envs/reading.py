@@ -10,9 +10,8 @@ from torch.compiler import is_compiling
 
 from lightning_rl.core.fields import MASK, METRICS
 from lightning_rl.envs import infos
-from lightning_rl.envs.faults import Fault
+from lightning_rl.envs.faults import Fault, InfoNames
 from lightning_rl.envs.layout import Layout, Row
-from lightning_rl.errors import suggestion
 from lightning_rl.specs import Key, pick
 
 _FLOATS = frozenset(map(np.dtype, (np.float16, np.float32, np.float64)))
@@ -43,7 +42,7 @@ class Reader:
             safe = _FLOATS if dtype in _FLOATS else frozenset((dtype,))
             self._leaves.append((key, paths.get(key), batch + shape, dtype, safe))
         self._unseen = set(layout.infos())
-        self._noticed: set[Any] = set()
+        self._names: set[str] = set()
         self.notices: list[Fault] = []
 
     def __call__(self, observation: Any, info: Any) -> Row:
@@ -82,9 +81,9 @@ class Reader:
             value = value.reshape(shape)
         if isinstance(value, Tensor):
             # Looking at values makes a GPU wait, so only at those of a suspicious type.
-            is_suspicious = dtype.kind != "f" and value.is_floating_point() and not is_compiling()
-            if is_suspicious and ("cast", key) not in self._noticed:
-                self._cast(key, value.detach().cpu().float().numpy(), dtype)
+            is_wider = dtype.kind != "b" and value.itemsize > dtype.itemsize
+            if dtype.kind != "f" and (value.is_floating_point() or is_wider) and not is_compiling():
+                self._cast(key, value.detach().cpu().double().numpy(), dtype)
             return value
         return (
             value if dtype.kind == "f" or np.can_cast(value.dtype, dtype) else self._cast(key, value, dtype)
@@ -99,23 +98,18 @@ class Reader:
             if not np.isfinite(value).all():
                 raise self._located(Fault(f"a NaN or infinite {'.'.join(key)}"), ~np.isfinite(value))
             what = f"{value[changed].flat[0]} in {'.'.join(key)}, which is held as {dtype}"
-            advice = f"It is stored as {held[changed].flat[0]}. Correct the value, or the dtype of its space."
-            self._notice(self._located(Fault(what, advice, ("cast", key)), changed))
+            advice = f"It would become {held[changed].flat[0]}. Correct the value, or the dtype of its space."
+            raise self._located(Fault(what, advice), changed)
         return held
 
     def _located(self, fault: Fault, bad: np.ndarray) -> Fault:
         return fault.at(int(bad.reshape(len(bad), -1).any(1).argmax())) if self._batch else fault
 
-    def _notice(self, fault: Fault) -> None:
-        if fault.topic not in self._noticed:
-            self._noticed.add(fault.topic)
-            self.notices.append(fault)
-
     def number(self, name: str, value: Any) -> Any:
         """A reward or an `info` value: one number for each env."""
         value = number(name, value, self._batch)
         if name == "reward" and value.shape != self._batch:
-            self._notice(Fault(f"one reward for {self._batch[0]} envs", "Each of them gets it.", "reward"))
+            raise Fault(f"one reward for {self._batch[0]} envs", "Give one for each.")
         return value
 
     def flag(self, name: str, value: Any) -> Any:
@@ -131,26 +125,21 @@ class Reader:
             raise Fault(f"an info that is a {type(info).__name__}", f"{_argument(key)} needs a dictionary.")
         absent = math.nan if key[:2] == METRICS else 0
         if (found := infos.find(info, key[-1])) is None:
+            if key in self._unseen and isinstance(info, Mapping):
+                self._report(infos.dotted_names(info))
             return absent
-        self._unseen.discard(key)
+        if key in self._unseen:
+            self._unseen.remove(key)
+            self._report([key[-1]])
         value, present = found
         value = value if type(value) in NUMBERS else self.number(f"info[{key[-1]!r}]", value)
         is_masked = self._batch and isinstance(present, np.ndarray) and not isinstance(value, Tensor)
         return np.where(present, value, absent) if is_masked else value
 
-    def episode_ended(self, info: Mapping[str, Any]) -> None:
-        """Take notice of the numbers in `info` that a whole episode did not have."""
-        for key in self._unseen:
-            hint = suggestion(key[-1], infos.dotted_names(info))
-            effect = "has nothing to count" if key[:2] == METRICS else "counts it as 0"
-            what = f"no info[{key[-1]!r}] in a whole episode"
-            self._notice(Fault(what, f"{_argument(key)} {effect}.{hint}", key[-1]))
-        self._unseen.clear()
-
-    @property
-    def awaits_info(self) -> bool:
-        """Whether `episode_ended` could have anything to say."""
-        return bool(self._unseen)
+    def _report(self, names: list[str]) -> None:
+        if new := {*names} - self._names:
+            self._names |= new
+            self.notices.append(InfoNames(new))
 
 
 def _argument(key: Key) -> str:

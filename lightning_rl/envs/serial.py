@@ -1,5 +1,6 @@
 """Single envs, stepped one after the other."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -36,10 +37,16 @@ class SerialEnvs(LocalEnvs):
                 raise fault.at(i) from fault.__cause__
             self._take_notices(i)
 
-    def _reset(self, i: int, seed: int | None = None) -> None:
+    def _reset(self, i: int, seed: int | None = None) -> Row:
         self._snapshots[i].begin(seed)
         for key, value in self._read(*unpack(self.envs[i].reset(seed=seed), "reset", 2)).items():
             self._inputs[key][0][i] = value
+        self._snapshots[i].note_first(first := {key: self.row[key][i] for key in self._inputs})
+        return first
+
+    def _prepare_for_calls(self, seeds: Sequence[int]) -> None:
+        for i, seed in enumerate(seeds):
+            self._snapshots[i].check_calls_can_repeat(functools.partial(self._reset, i, seed))
 
     def _take_notices(self, i: int) -> None:
         while self._read.notices:
@@ -73,7 +80,6 @@ class SerialEnvs(LocalEnvs):
         self._terminated[i], self._truncated[i] = terminated, truncated
         self._done[i] = done = terminated or truncated
         if done:
-            read.episode_ended(info)
             self._reset(i)
 
     def state_dict(self) -> list[dict[str, Any]]:
@@ -84,16 +90,17 @@ class SerialEnvs(LocalEnvs):
 
     def restore(self, states: list[dict[str, Any]], seeds: Sequence[int]) -> np.ndarray:
         lost = np.zeros(len(states), bool)
+        if self.calls.made:
+            self._prepare_for_calls(
+                [state.get("seed", seed) for state, seed in zip(states, seeds, strict=True)]
+            )
         for i, state in enumerate(states):
             catch_up = self.calls.replayer(self.envs[i])
-            if self.calls.made:  # A method may need what the first reset makes.
-                self._reset(i, state.get("seed", seeds[i]))
             if not self._rewind(i, state, catch_up):
                 catch_up(0)
                 self._snapshots[i].lasting.load_state_dict(state.get("wrappers", {}))
                 self._reset(i, seeds[i])
                 lost[i] = True
-        self._read.notices.clear()
         return lost
 
     def _rewind(self, i: int, state: dict[str, Any], catch_up: Callable[[int], None]) -> bool:
@@ -113,11 +120,13 @@ class SerialEnvs(LocalEnvs):
     def _replay(self, i: int, state: dict[str, Any], catch_up: Callable[[int], None]) -> bool:
         snapshot = self._snapshots[i]
         steps = list(snapshot.actions(state))
-        if state["generator"]:
+        if state["generator"] or state.get("own_before"):
             self._reset(i, state["seed"])
         catch_up(len(steps) + 1)
         snapshot.rewind(state)
         self._reset(i, None if state["generator"] else state["seed"])
+        if not snapshot.starts_alike(state):
+            return False
         for taken, actions in enumerate(steps):
             catch_up(len(steps) - taken)
             snapshot.record(actions, 0)

@@ -1,6 +1,7 @@
 """Bringing a simulator back to mid-episode without pickling it."""
 
-from collections.abc import Iterator
+import copy
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import gymnasium as gym
@@ -9,6 +10,7 @@ import torch
 
 from lightning_rl.envs import wrappers
 from lightning_rl.envs.layout import Row
+from lightning_rl.errors import ConfigError
 
 
 class EpisodeSnapshot:
@@ -16,6 +18,8 @@ class EpisodeSnapshot:
 
     That way is the seed or generator state of the last reset, and every action since. If only a wrapper
     has a `state_dict`, it is loaded after that way is taken, since it may not cover the env within.
+    No action is taken again unless that reset gives the observation that it gave then, which a real
+    machine's sensors will not.
 
     Args:
         env: A Gymnasium env or vector env.
@@ -28,7 +32,10 @@ class EpisodeSnapshot:
         first_unknown = next(x for x in layers if wrappers.saves_itself(x) or not wrappers.is_known(x))
         #: Whether the `state_dict`s suffice, or at least may: nothing above the outermost has other state.
         self._stands_alone = wrappers.saves_itself(first_unknown)
-        self._limit = 0 if self._stands_alone and wrappers.saves_itself(env.unwrapped) else limit
+        needs_no_actions = self._stands_alone and wrappers.saves_itself(env.unwrapped)
+        self._limit = 0 if needs_no_actions or wrappers.is_nondeterministic(env) else limit
+        self._saving_wrappers = [saver for saver in self._savers if saver is not env.unwrapped]
+        self._first: Row | None = None
         self._time_limits = [layer for layer in layers if isinstance(layer, gym.wrappers.TimeLimit)]
         self.lasting = wrappers.WrapperState(env, episodic=False)
         self._wrappers = wrappers.WrapperState(env, episodic=True) if self._stands_alone else self.lasting
@@ -41,6 +48,30 @@ class EpisodeSnapshot:
         self._steps = [] if self._limit else None
         self._generator = self._generator_state() if seed is None and self._limit else None
         self._before = self.lasting.state_dict()
+        # Before its first reset, a wrapper may not have its state yet.
+        savers = self._saving_wrappers if self._first is not None else ()
+        self._own_before = [copy.deepcopy(saver.state_dict()) for saver in savers]
+
+    def note_first(self, inputs: Row) -> None:
+        """Call this just after a reset, with what the policy is to act on."""
+        if self._limit:
+            self._first = _copied(inputs)
+
+    def starts_alike(self, state: dict[str, Any]) -> bool:
+        """Whether the latest reset gave what the saved episode began with. Some files do not say."""
+        return "first" not in state or _equal(self._first or {}, state["first"])
+
+    def check_calls_can_repeat(self, reset: Callable[[], Row]) -> None:
+        """Call `reset`, which uses one seed, and refuse an env that is not plainly a simulator."""
+        first = _copied(reset())
+        if not self._savers and (
+            wrappers.is_nondeterministic(self._env) or not _equal(first, _copied(reset()))
+        ):
+            raise ConfigError(
+                "call_envs: a seed does not decide this env's reset, so it may be a real machine, and the "
+                "earlier calls are not repeated. Resume without them with env_replay_limit=0, or give the "
+                "env a state_dict, or draw its randomness from np_random."
+            )
 
     def record(self, actions: Row, index: Any) -> None:
         """Note that `actions[index]` was taken. The arrays must not change afterwards."""
@@ -60,6 +91,7 @@ class EpisodeSnapshot:
             keys = self._steps[0][0] if self._steps else ()
             actions = {key: np.stack([_numpy(row[key][i]) for row, i in self._steps]) for key in keys}
             state |= {"actions": actions, "generator": self._generator, "wrappers_before": self._before}
+            state |= {"first": self._first, "own_before": self._own_before}
         if self._savers:
             own, *inner = (saver.state_dict() for saver in self._savers)
             state |= {"own": own, "inner": inner, "generator_now": self._generator_state()}
@@ -75,9 +107,11 @@ class EpisodeSnapshot:
 
     def rewind(self, state: dict[str, Any]) -> None:
         """Put the env's generator and the wrappers where they were before the open episode's reset."""
+        self.lasting.load_state_dict(state.get("wrappers_before", {}))
+        for saver, own in reversed([*zip(self._saving_wrappers, state.get("own_before", ()), strict=False)]):
+            saver.load_state_dict(copy.deepcopy(own))
         if state["generator"]:
             self._set_generator(state["generator"])
-        self.lasting.load_state_dict(state.get("wrappers_before", {}))
 
     def load(self, state: dict[str, Any]) -> None:
         """Give the wrappers, and whatever has a `state_dict`, the state that they had at the save."""
@@ -109,6 +143,14 @@ class EpisodeSnapshot:
             generator.set_state(state)
         else:
             generator.bit_generator.state = state
+
+
+def _copied(inputs: Row) -> Row:
+    return {key: np.array(_numpy(value)) for key, value in inputs.items()}
+
+
+def _equal(ours: Row, theirs: Row) -> bool:
+    return ours.keys() == theirs.keys() and all(np.array_equal(ours[key], theirs[key]) for key in ours)
 
 
 def _numpy(value: Any) -> Any:

@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -115,6 +114,7 @@ class TeamEnv(gym.Env[Any, Any]):
             self._moved.update(self._movers)
             self._run(self._game.step(self._actions))
         info: dict[str, Any] = {name: sum(values) / len(values) for name, values in self._reported.items()}
+        info = self._other_info | info
         if self._movers:
             return self._observation, self._reward, False, False, info
         return self._observation, self._reward, not self._was_cut, self._was_cut, info | self._results()
@@ -123,6 +123,7 @@ class TeamEnv(gym.Env[Any, Any]):
         self._reward, self._was_cut = 0.0, False
         self._told: set[Any] = set()
         self._reported: dict[str, list[float]] = {}
+        self._other_info: dict[str, Any] = {}
         for role in self._specs:
             for name in (slots.STATUS, slots.REWARD, *[slots.INFO] * bool(self._wanted.stored)):
                 self._arrays[role, name][...] = 0
@@ -179,8 +180,6 @@ class TeamEnv(gym.Env[Any, Any]):
             elif value.dtype.kind == "f" and not math.isfinite(value.sum()):
                 raise Fault(f"a NaN or infinite {'.'.join(leaf)}", "It was not stored.")
             arrays[(role, *leaf)][slot] = value
-        while read.notices:
-            warnings.warn(str(about(agent, read.notices.pop())), stacklevel=1)
         closed = agent in self._moved and not is_rival
         status: Any = (not turn.done, closed, turn.terminated, turn.truncated, is_rival)
         if agent in self._told:  # Fixed players have moved since it finished, and it is back.
@@ -197,6 +196,8 @@ class TeamEnv(gym.Env[Any, Any]):
             self._take_info(info, arrays.get((role, slots.INFO)) if closed else None, slot)
 
     def _take_info(self, info: Any, stored: np.ndarray | None, slot: int) -> None:
+        if self._wanted.logged and isinstance(info, Mapping):
+            self._other_info |= info  # So that the error about a misspelt key can name them.
         for name in self._wanted.logged:
             if found := infos.find(info, name):
                 value = float(number(f"info[{name!r}]", found[0]))

@@ -32,7 +32,7 @@ class Vector(LocalEnvs):
     def __init__(self, env: Any, layout: Layout, replay_limit: int) -> None:
         self.env = env
         self._mode = AutoresetMode(env.metadata["autoreset_mode"])
-        self._may_lack_final, self._has_told = isinstance(env.unwrapped, SelfResetting), False
+        self._may_lack_final = isinstance(env.unwrapped, SelfResetting)
         self._snapshot = EpisodeSnapshot(env, replay_limit // env.num_envs)
         # This reset only shows where the env lives, so it must leave no trace in a wrapper's statistics.
         read, fresh = Reader(layout, (env.num_envs,)), self._snapshot.lasting.state_dict()
@@ -48,6 +48,14 @@ class Vector(LocalEnvs):
         for key, value in self._read(*self.env.reset(seed=list(seeds) if separate else seeds[0])).items():
             self._inputs[key][0][:] = value
         self._done[:], self._valid[:] = False, True
+        self._snapshot.note_first({key: self.row[key] for key in self._inputs})
+
+    def _prepare_for_calls(self, seeds: Sequence[int]) -> None:
+        def reset() -> Row:
+            self.reset(seeds)
+            return {key: self.row[key] for key in self._inputs}
+
+        self._snapshot.check_calls_can_repeat(reset)
 
     def step(self) -> None:
         self._snapshot.record(self._cast(self.row), ...)
@@ -93,17 +101,16 @@ class Vector(LocalEnvs):
             self._notice_lack()
         elif self._mode is AutoresetMode.SAME_STEP and (_FINAL & info.keys() or done.any()):
             self._take_final(done, info)
-        if self._read.awaits_info and done.any():
-            self._read.episode_ended(info)
 
     def _put(self, column: Any, value: Any) -> None:
         column[:] = value if self.device is None else torch.as_tensor(value)
 
     def _notice_lack(self) -> None:
-        if not self._has_told and (self._truncated & ~self._terminated).any():
-            advice = "The observation before it stands in, which biases values slightly at time limits."
-            self.notices.append(Fault("no final_obs at a truncation", advice, "final_obs"))
-            self._has_told = True
+        if (self._truncated & ~self._terminated).any():  # After a termination, no value is read from it.
+            advice = (
+                "Its value is needed at a time limit. Put each env's last observation in info['final_obs']."
+            )
+            self.notices.append(Fault("no final_obs at a truncation", advice))
 
     def _take_final(self, done: Any, info: dict[str, Any]) -> None:
         if not (present := _FINAL & info.keys()):
@@ -137,6 +144,8 @@ class Vector(LocalEnvs):
         return [self._snapshot.state_dict() | {"row": row}]
 
     def restore(self, states: list[dict[str, Any]], seeds: Sequence[int]) -> np.ndarray:
+        if self.calls.made:
+            self._prepare_for_calls(seeds)
         catch_up = self.calls.replayer(self.env)
         if not (restored := self._rewind(states[0], catch_up)):
             catch_up(0)
@@ -146,11 +155,12 @@ class Vector(LocalEnvs):
 
     def _rewind(self, state: dict[str, Any], catch_up: Callable[[int], None]) -> bool:
         snapshot, row = self._snapshot, {key: torch.as_tensor(value) for key, value in self.row.items()}
-        if snapshot.can_replay(state):
-            steps = list(snapshot.actions(state))
+        steps = list(snapshot.actions(state)) if snapshot.can_replay(state) else None
+        if steps is not None:
             catch_up(len(steps) + 1)
             snapshot.rewind(state)
             self.reset(state["seed"])
+        if steps is not None and snapshot.starts_alike(state):
             for taken, actions in enumerate(steps):
                 catch_up(len(steps) - taken)
                 for key, value in actions.items():

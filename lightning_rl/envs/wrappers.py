@@ -8,6 +8,7 @@ from typing import Any
 
 import gymnasium as gym
 from gymnasium import wrappers
+from gymnasium.envs.registration import EnvSpec
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv, VectorRewardWrapper, VectorWrapper
 from gymnasium.wrappers.utils import RunningMeanStd
 
@@ -89,8 +90,13 @@ def check_normalizers(env: Any) -> None:
     if normalizes_observations(env):
         raise ConfigError(
             "NormalizeObservation keeps statistics that evaluation, act and export would lack. Leave it out "
-            "and set the agent's normalize_observations, or fix its obs_rms and set update_running_mean=False."
+            "and set the agent's normalize_observations, or freeze it with update_running_mean=False."
         )
+
+
+def changes_rewards(layer: Any) -> bool:
+    """Whether this is one of Gymnasium's wrappers for rewards."""
+    return isinstance(layer, (*_REWARD_SCALERS, gym.RewardWrapper, VectorRewardWrapper))
 
 
 @contextlib.contextmanager
@@ -98,11 +104,28 @@ def unscaled_rewards(envs: Iterable[Any]) -> Iterator[None]:
     """Pass by `NormalizeReward`, and the wrappers that clip or change what it gives."""
     with contextlib.ExitStack() as undo:
         for layer in (layer for env in envs for layer in layers(env)):
-            is_for_rewards = isinstance(layer, (*_REWARD_SCALERS, gym.RewardWrapper, VectorRewardWrapper))
-            if is_for_rewards and any(isinstance(inner, _REWARD_SCALERS) for inner in layers(layer)):
+            if changes_rewards(layer) and any(isinstance(inner, _REWARD_SCALERS) for inner in layers(layer)):
                 layer.step = lambda action, env=layer.env: env.step(action)
                 undo.callback(delattr, layer, "step")
         yield
+
+
+def time_limit(env: Any) -> int:
+    """A number of steps that no episode passes, by a `TimeLimit` or the env's spec; 0 if neither says."""
+    timers = (layer for layer in layers(env) if isinstance(layer, wrappers.TimeLimit))
+    limits: list[int | None] = [timer._max_episode_steps for timer in timers]  # noqa: SLF001
+    for spec in _specs(env):
+        limits += [spec.max_episode_steps, spec.kwargs.get("max_num_frames_per_episode")]
+    return max(filter(None, limits), default=0)
+
+
+def is_nondeterministic(env: Any) -> bool:
+    """Whether the env's spec says that a seed does not decide its episodes."""
+    return any(spec.nondeterministic for spec in _specs(env))
+
+
+def _specs(env: Any) -> list[EnvSpec]:
+    return [x.spec for x in simulators(env) if isinstance(getattr(x, "spec", None), EnvSpec)]
 
 
 def saves_itself(layer: Any) -> bool:

@@ -90,7 +90,7 @@ class ParallelEnvs(Envs):
         return lost
 
     def _replace(self, index: int, loss: WorkerLost) -> None:
-        worker, part = self._pool.replace(index, loss)
+        worker, part = self._pool.replace(index, loss, self.calls)
         for request in (("adopt", self.calls), ("start", self._pool.seeds[part])):
             worker.call(*request)
             worker.result()

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from lightning_rl.core.seeds import derive
+from lightning_rl.envs.calls import CallLog
 from lightning_rl.workers.shared import SharedArrays
 from lightning_rl.workers.worker import Supervision, Worker, WorkerLost
 
@@ -50,10 +51,15 @@ class WorkerPool:
             worker.call(method, *arguments)
         return [worker.result() for worker in self.workers]
 
-    def replace(self, index: int, loss: WorkerLost) -> tuple[Worker, slice]:
+    def replace(self, index: int, loss: WorkerLost, calls: CallLog) -> tuple[Worker, slice]:
         """Start another worker and renew its envs' seeds, or raise if no restart is left."""
         if not self.restarts:
             raise loss
+        if calls.made and not self._supervision.repeats_calls:
+            raise WorkerLost(
+                f"{loss} It is not replaced: its envs would lack the calls of call_envs, which "
+                "env_replay_limit=0 forbids repeating."
+            )
         self.restarts -= 1
         warnings.warn(f"{loss} It is replaced, and its episodes are truncated.", stacklevel=1)
         self.workers[index].hang_up()

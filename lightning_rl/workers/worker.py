@@ -50,11 +50,13 @@ class Supervision:
         role: Their CPUs, threads and niceness.
         timeout: The seconds that one may take to answer.
         restarts: How many lost workers may be replaced.
+        repeats_calls: Whether a replacement's envs may be given the calls that the lost ones had.
     """
 
     role: Placement
     timeout: float
     restarts: int
+    repeats_calls: bool
 
 
 class Worker:

@@ -47,6 +47,11 @@ def second_is(space, **odd):
         (UNIT, {"info": {"cost": "high"}}, r"'high' as info\['cost'\]"),
         (UNIT, {"info": None}, "an info that is a NoneType"),
         (UNIT, {"parts": 4}, "4 values from step"),
+        (BYTES, {"observation": np.full(2, 0.75)}, r"0\.75 in observation, which is held as uint8"),
+        (BYTES, {"observation": [300, 1]}, "300 in observation, which is held as uint8"),
+        (BYTES, {"observation": torch.tensor([300, 1])}, r"300\.0 in observation, which is held as uint8"),
+        (FOUR, {"observation": 1.5}, r"1\.5 in observation, which is held as int64"),
+        (UNIT, {"terminated": 0.5}, r"0\.5 in terminated"),
     ],
 )
 def test_an_unusable_step(space, odd, message):
@@ -58,15 +63,11 @@ def test_an_unusable_step(space, odd, message):
 @pytest.mark.parametrize(
     ("space", "odd", "message"),
     [
-        (BYTES, {"observation": np.full(2, 0.75)}, r"0\.75 in observation, which is held as uint8.*frame 6"),
-        (BYTES, {"observation": [300, 1]}, "300 in observation.*frame 6. It is stored as 44"),
-        (FOUR, {"observation": 1.5}, r"1\.5 in observation, which is held as int64.*frame 6"),
         (
             FOUR,
             {"observation": -1},
             r"-1 as observation, outside its space Discrete\(4\), in env 1 at frame 8",
         ),
-        (UNIT, {"terminated": 0.5}, r"0\.5 in terminated.*frame 6"),
         (
             spaces.Box(0, np.inf, (1,), np.float64),
             {"observation": [1.7e9]},
@@ -74,7 +75,7 @@ def test_an_unusable_step(space, odd, message):
         ),
     ],
 )
-def test_a_lossy_step_trains_with_one_warning(space, odd, message):
+def test_a_doubtful_step_trains_with_one_warning(space, odd, message):
     with pytest.warns(UserWarning, match=message) as caught:
         data, _ = run(**second_is(space, **odd), val_episodes=2)
     assert (data.frames, sum("The env gave" in str(warning.message) for warning in caught)) == (48, 1)
@@ -121,11 +122,8 @@ def test_faults_in_workers_have_their_place(route):
     # Only the env whose first seed is the second one's is odd, wherever it runs.
     seeds = []
     run(lambda: Odd(BYTES, seen=seeds), num_envs=2)
-    options = {"env_kwargs": {"space": BYTES, "seed": seeds[1], "observation": [0.5, 1], "then": "broken"}}
-    with (
-        pytest.warns(UserWarning, match="uint8, in env 1 at frame 6"),
-        pytest.raises(RLError, match=r"'broken' as observation.*in env 1 at frame 10"),
-    ):
+    options = {"env_kwargs": {"space": BYTES, "seed": seeds[1], "then": "broken"}}
+    with pytest.raises(RLError, match=r"'broken' as observation.*in env 1 at frame 10"):
         run(Odd, num_envs=2, **options | route)
 
 
@@ -148,6 +146,7 @@ def test_a_vector_envs_columns_are_accepted():
     ("change", "message"),
     [
         (lambda o, r, a, b, i: (o[0], r, a, b, i), r"observation has the shape \(1,\).*at frame 1"),
+        (lambda o, r, a, b, i: (o, r.sum(), a, b, i), "one reward for 2 envs"),
         (lambda o, r, a, b, i: (o, np.ones((2, 2)), a, b, i), "one number for each of 2 envs"),
         (lambda o, r, a, b, i: (o, r, a, b, {"t": np.array(["a", "b"], object)}), r"as info\['t'\]"),
         (lambda o, r, a, b, i: (o, r, a, b, [{}, {}]), "an info that is a list"),
@@ -162,12 +161,6 @@ def test_an_info_key_cannot_replace_the_return():
     data, trainer = run(lambda: Odd(UNIT, info={"return": -7.0}), agent := DQN(**SMALL), info_keys=["return"])
     (result,) = trainer.test(agent, data, verbose=False)
     assert (result["test/return"], result["test/info/return"]) == (5, -7)
-
-
-@pytest.mark.parametrize("env", [toys.Counter, lambda: Reshaped(lambda *parts: parts)])
-def test_a_misspelt_info_key_is_named(env):
-    with pytest.warns(UserWarning, match=r"no info\['tt'\] in a whole episode"):
-        run(env, info_keys=["tt", "t"])
 
 
 def test_one_env_object_cannot_be_several_envs():
@@ -230,6 +223,22 @@ def test_a_goal_reward_that_cannot_be_used(reward, message):
         run(lambda: Reach(reward), SAC(**SMALL), hindsight=1.0)
 
 
+@pytest.mark.parametrize(
+    ("options", "name"),
+    [
+        ({"action_repeat": 2}, "action_repeat"),
+        ({"wrappers": ["NormalizeReward"]}, "NormalizeReward"),
+        (
+            {"postproc": [lambda chunk: chunk.set(("next", "reward"), chunk["next", "reward"] * 2)]},
+            "postproc",
+        ),
+    ],
+)
+def test_hindsight_does_not_mix_two_kinds_of_reward(options, name):
+    with pytest.raises(RLError, match=f"hindsight takes rewards.*{name}"):
+        run(lambda: Reach(lambda a, d, _: 1.0), SAC(**SMALL), hindsight=1.0, **options)
+
+
 def learn(env=lambda: Odd(UNIT), mask=None, **change):
     episode = {"observations": np.zeros((7, 2)), "actions": [0, 1] * 3, "rewards": np.ones(6)}
     episode |= {
@@ -245,6 +254,7 @@ def learn(env=lambda: Odd(UNIT), mask=None, **change):
     ("change", "message"),
     [
         ({"actions": [0, 1, 4] * 2}, r"4 as action, outside its space Discrete\(2\), in episode 1 at step 2"),
+        ({"actions": [0, 0.5] * 3}, r"0\.5 in action.*in episode 1 at step 1"),
         ({"actions": [0, 1]}, r"action has the shape \(2,\).*in episode 1"),
         ({"rewards": [1, 1, 1, np.nan, 1, 1]}, "NaN or infinite reward, in episode 1 at step 3"),
         ({"observations": np.zeros((6, 2))}, r"observation has the shape \(6, 2\).*\(7, 2\), in episode 1"),
@@ -257,8 +267,6 @@ def test_an_unusable_dataset(change, message):
 
 
 def test_a_doubtful_dataset_trains_with_a_warning():
-    with pytest.warns(UserWarning, match=r"0\.5 in action.*in episode 1 at step 1"):
-        learn(actions=[0, 0.5] * 3)
     with pytest.warns(UserWarning, match="action_mask forbids, in episode 1 at step 1"):
         learn(mask="legal", infos={"legal": np.array([[1, 0]] * 7)})
     with warnings.catch_warnings():

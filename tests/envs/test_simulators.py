@@ -40,7 +40,7 @@ class LikeIsaacLab(gym.Env):
         assert isinstance(action, torch.Tensor) and action.shape == (2, 1)
         self.t += 1
         ended = self.t[:, 0] == torch.tensor([2, 3])
-        if ended.any() and self.cfg.compute_final_obs:
+        if ended.any() and getattr(self.cfg, "compute_final_obs", False):
             self.extras["final_obs"] = {"policy": self.t.clone(), "critic": -self.t}
         self.t[ended] = 0
         terminated, truncated = ended & torch.tensor([True, False]), ended & torch.tensor([False, True])
@@ -59,6 +59,16 @@ def test_isaac_labs_interface(given, monkeypatch):
     assert fitted.test(agent, data, verbose=False)[0]["test/return"] == 2.5
     first, second = (agent.act({"policy": np.ones(1), "critic": np.full(1, hidden)}) for hidden in (0.0, 9.0))
     assert first == second
+
+
+def test_a_simulator_without_final_observations_can_be_tested_but_not_learnt_from(monkeypatch):
+    monkeypatch.setattr(LikeIsaacLab, "made", 0)
+    env = LikeIsaacLab()
+    del env.cfg.compute_final_obs
+    data = RLDataModule(env, total_frames=60, test_episodes=2)
+    assert trainer().test(SAC(**SMALL), data, verbose=False)[0]["test/return"] == 2.5
+    with pytest.raises(RLError, match=r"no final_obs at a truncation.*frame 5"):
+        fit(SAC(**SMALL), env, 60, **SIZES)
 
 
 def test_maniskills_own_wrapper():

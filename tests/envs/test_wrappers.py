@@ -9,6 +9,7 @@ from gymnasium import spaces, wrappers
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv, VectorWrapper
 
 from lightning_rl import DQN, RLError
+from lightning_rl.envs.wrappers import time_limit
 from tests.helpers import REPLAY, SMALL, fit, rows
 from tests.toys import Counter
 
@@ -125,3 +126,8 @@ def test_a_shared_env_goes_on_normalising_what_it_trains_on():
     assert trainer.callback_metrics["val/return"] == 3
     assert env.return_rms.count == pytest.approx(60, abs=0.01)
     assert (rows(data)["next", "reward"] != 1).all()
+
+
+def test_the_time_limit_that_an_env_declares():
+    envs = [Counter(), wrappers.TimeLimit(Counter(), 20_000), gym.make_vec("CartPole-v1", 2)]
+    assert [time_limit(env) for env in envs] == [0, 20_000, 500]
