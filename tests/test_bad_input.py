@@ -89,7 +89,7 @@ def test_one_line_that_names_the_cause(agent, env, options, message):
 
 
 def test_a_buffer_larger_than_memory():
-    with pytest.raises(RLError, match="buffer_size: the replay buffer needs 80,00"):
+    with pytest.raises(RLError, match="buffer_size: the replay buffer on cpu needs 80,00"):
         fit(SAC(**SMALL), lambda: toys.Any(HUGE, BOX), 1e8, buffer_size=1e8)
 
 

@@ -8,39 +8,38 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-import psutil
 import torch
 from torch import Tensor
 
 from lightning_rl.buffers.base import row_bytes
+from lightning_rl.buffers.memory import check_fits, free_addresses, free_memory
 from lightning_rl.core.fields import Fields
 from lightning_rl.errors import ConfigError
 
 
 class Allocator:
-    """Hands out uninitialised tensors in memory, on a GPU, or mapped from files in `directory`."""
+    """Hands out uninitialised tensors in memory, on a GPU, or mapped from files in `directory`.
 
-    def __init__(self, device: torch.device, directory: str | None = None) -> None:
-        self.device, self.directory = device, directory
+    `ranks` is the number of this host's ranks, each of which takes as much memory or disk.
+    """
+
+    def __init__(self, device: torch.device, directory: str | None = None, ranks: int = 1) -> None:
+        self.device, self.directory, self._ranks = device, directory, ranks
         if directory is not None:
             os.makedirs(directory, exist_ok=True)
+        self._share = self._free(ranks)  # Taken now, before any rank has filled its own.
 
-    def available(self) -> int:
-        """How many bytes could be handed out."""
+    def _free(self, ranks: int) -> float:
         if self.directory is not None:
-            return shutil.disk_usage(self.directory).free
-        if self.device.type == "cuda":
-            return torch.cuda.mem_get_info(self.device)[0]
-        return int(psutil.virtual_memory().available)
+            return min(shutil.disk_usage(self.directory).free / ranks, free_addresses())
+        return torch.cuda.mem_get_info(self.device)[0] if self.device.type == "cuda" else free_memory(ranks)
 
     def check(self, needed: int) -> None:
         """Refuse a buffer that would fail only when it has filled, hours later."""
-        if needed > (available := self.available()):
-            raise ConfigError(
-                f"buffer_size: the replay buffer needs {needed / 1e9:,.1f} GB, but "
-                f"{self.directory or self.device} has {available / 1e9:,.1f} GB free. Lower it, "
-                "or set buffer_dir (on disk) or compact_images."
-            )
+        what = f"buffer_size: the replay buffer on {self.directory or self.device}"
+        what += f" of each of this host's {self._ranks} ranks" if self._ranks > 1 else ""
+        advice = "Lower it, or set buffer_dir (on disk) or compact_images."
+        check_fits(what, needed, min(self._share, self._free(1)), advice)
 
     def empty(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         """A new tensor."""

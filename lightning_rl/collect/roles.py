@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from lightning_rl.buffers.memory import words
 from lightning_rl.core.names import Storable
 from lightning_rl.errors import ConfigError, check_int
 
@@ -67,12 +68,16 @@ class Machine:
         near: Those of them on the NUMA node of the rank's GPU, or all of them.
         quota: How many CPUs' worth of time the cgroup grants.
         can_pin: Whether the OS has an affinity call.
+        most_threads: The user's limit for torch, from `OMP_NUM_THREADS` and its like.
+        most_blas_threads: Likewise for NumPy's BLAS.
     """
 
     allowed: tuple[int, ...]
     near: tuple[int, ...]
     quota: float
     can_pin: bool
+    most_threads: float = math.inf
+    most_blas_threads: float = math.inf
 
     @classmethod
     def inspect(cls, device: torch.device, root: pathlib.Path = pathlib.Path("/")) -> "Machine":
@@ -84,29 +89,33 @@ class Machine:
             gpu: Any = torch.cuda.get_device_properties(device)
             address = f"{gpu.pci_domain_id:04x}:{gpu.pci_bus_id:02x}:{gpu.pci_device_id:02x}.0"
             near = tuple(cpu for cpu in cpus_near(address, root) if cpu in allowed)
-        return cls(allowed, near or allowed, cgroup_quota(root), can_pin)
+        threads = _thread_limit("OMP_NUM_THREADS", "OMP_THREAD_LIMIT", "MKL_NUM_THREADS")
+        blas = _thread_limit("OPENBLAS_NUM_THREADS", "BLIS_NUM_THREADS", "VECLIB_MAXIMUM_THREADS")
+        return cls(allowed, near or allowed, cgroup_quota(root), can_pin, threads, blas)
 
 
 def cpus_near(pci_address: str, root: pathlib.Path) -> list[int]:
     """The CPUs on the NUMA node of a PCI device; none if the OS does not say."""
-    words = _words(root / "sys/bus/pci/devices" / pci_address / "local_cpulist")
-    spans = [span.split("-") for word in words for span in word.split(",")]
+    listed = words(root / "sys/bus/pci/devices" / pci_address / "local_cpulist")
+    spans = [span.split("-") for word in listed for span in word.split(",")]
     return [cpu for span in spans for cpu in range(int(span[0]), int(span[-1]) + 1)]
 
 
 def cgroup_quota(root: pathlib.Path) -> float:
     """The tightest CPU quota on this process, under cgroups of either version."""
     base = root / "sys/fs/cgroup"
-    own = [word[4:] for word in _words(root / "proc/self/cgroup") if word.startswith("0::/")]
+    own = [word[4:] for word in words(root / "proc/self/cgroup") if word.startswith("0::/")]
     path = pathlib.PurePosixPath(*own)
-    limits = [_words(base / folder / "cpu.max") for folder in (path, *path.parents)]
-    limits.append(_words(base / "cpu/cpu.cfs_quota_us") + _words(base / "cpu/cpu.cfs_period_us"))
+    limits = [words(base / folder / "cpu.max") for folder in (path, *path.parents)]
+    limits.append(words(base / "cpu/cpu.cfs_quota_us") + words(base / "cpu/cpu.cfs_period_us"))
     quotas = [int(limit[0]) / int(limit[1]) for limit in limits if limit and limit[0].isdigit()]
     return min(quotas, default=math.inf)
 
 
-def _words(path: pathlib.Path) -> list[str]:
-    return path.read_text().split() if path.exists() else []
+def _thread_limit(*variables: str) -> float:
+    """The lowest count in these environment variables. OpenMP's may go on with those of nested levels."""
+    counts = (os.environ.get(variable, "").partition(",")[0].strip() for variable in variables)
+    return min((int(count) for count in counts if count.isdecimal() and int(count)), default=math.inf)
 
 
 def plan(
@@ -141,9 +150,10 @@ def plan(
 
     def resolve(role: Role, cpus: list[int] | None, threads: int) -> Role:
         cpus = cpus or share
-        threads = role.threads or min(threads, len(cpus))
+        threads = role.threads or int(min(threads, len(cpus), machine.most_threads))
+        blas = role.blas_threads or int(min(threads, machine.most_blas_threads))
         pinned = machine.can_pin and tuple(cpus) != machine.allowed
-        return Role(cpus if pinned else None, threads, role.blas_threads or threads, role.nice)
+        return Role(cpus if pinned else None, threads, blas, role.nice)
 
     learner_threads = 1 if small else budget
     return Roles(resolve(wanted.learner, learner, learner_threads), resolve(wanted.collector, collector, 1))

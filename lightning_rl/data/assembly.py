@@ -16,6 +16,7 @@ from gymnasium.vector import VectorEnv
 from lightning_rl.buffers.base import Buffer
 from lightning_rl.buffers.compact import CompactStorage
 from lightning_rl.buffers.hindsight import ACHIEVED, DESIRED, Hindsight
+from lightning_rl.buffers.memory import check_fits, free_memory
 from lightning_rl.buffers.replay import ReplayBuffer
 from lightning_rl.buffers.rollout import RolloutBuffer
 from lightning_rl.buffers.storage import Allocator, Storage
@@ -51,6 +52,8 @@ from lightning_rl.workers.parallel import ParallelEnvs
 from lightning_rl.workers.worker import Supervision
 
 _CPU = torch.device("cpu")
+#: One step of this many separate envs takes seconds already.
+_MOST_COPIES = 100_000
 
 
 def plan_roles(wanted: roles.Roles, settings: DataConfig, agent: AgentView, ranks: Ranks) -> roles.Roles:
@@ -100,6 +103,7 @@ def assemble(
     lags = settings.asynchronous or (is_team and first.env_spec.team.turn_based and agent.needs.corrects_lag)
     acted = policy.stored(lags and agent.needs.on_policy)
     layout = Layout(policy.spec, settings.info_keys, agent.dtype, acted, settings.info_metrics)
+    _check_sizes(settings, first, layout, ranks)
     recorded = dataset and dataclasses.replace(dataset, layout=layout)
     if recorded and len(recorded) > settings.buffer_size:
         raise ConfigError(f"buffer_size must hold the dataset's {len(recorded):,} transitions.")
@@ -124,6 +128,28 @@ def assemble(
         settings, ranks, source, chain, buffer, recorded, layout, notices, agent.is_warm, pool
     )
     return pipeline
+
+
+def _row_bytes(layout: Layout) -> int:
+    return sum(math.prod(shape) * dtype.itemsize for shape, dtype in layout.stored().values())
+
+
+def _check_sizes(settings: DataConfig, env: Any, layout: Layout, ranks: Ranks) -> None:
+    if settings.num_envs > _MOST_COPIES and not isinstance(env, VectorEnv):
+        raise ConfigError(
+            f"num_envs={settings.num_envs:,} is too many separate envs: the most is {_MOST_COPIES:,}. "
+            "Lower it, or give a vector env."
+        )
+    if settings.num_envs > settings.total_frames and not settings.offline:
+        raise ConfigError(
+            f"num_envs={settings.num_envs:,} exceeds total_frames={settings.total_frames:,}, and each env "
+            "takes at least one step."
+        )
+    cycle = 0 if settings.offline else min(settings.frames_per_cycle, settings.total_frames)
+    rows = {"num_envs": settings.num_envs, "frames_per_cycle": cycle, "batch_size": settings.batch_size}
+    free = free_memory(ranks.size // ranks.nodes)
+    for name, count in rows.items():
+        check_fits(f"{name}: a batch of {count:,} transitions", count * _row_bytes(layout), free)
 
 
 def _chain(
@@ -198,11 +224,14 @@ def _buffer(
     rows = min(settings.buffer_size, most + settings.frames_per_cycle * ranks.size)
     capacity = math.ceil(rows / (ranks.size * lanes)) * lanes
     leaves = layout.spec.observations
-    row_bytes = sum(math.prod(s) * d.itemsize for s, d in layout.stored().values())
-    allocator = Allocator(_buffer_device(settings, agent.device, capacity * row_bytes), settings.buffer_dir)
+    device = _buffer_device(settings, agent.device, capacity * _row_bytes(layout))
+    allocator = Allocator(device, settings.buffer_dir, ranks.size // ranks.nodes)
+    images = {key: leaf.shape for key, leaf in leaves.items() if leaf.is_image and settings.compact_images}
+    # The storage checks again, once the first rows show the pools of images and what the postproc adds.
+    allocator.check(capacity * (_row_bytes(layout) - 2 * sum(map(math.prod, images.values()))))
     storage = Storage(capacity, allocator)
     if settings.compact_images:
-        if not (images := {key: leaf.shape for key, leaf in leaves.items() if leaf.is_image}):
+        if not images:
             raise ConfigError(f"compact_images: {agent.policy.spec.observation} has no uint8 image.")
         storage = CompactStorage(capacity, allocator, images, lanes, agent.needs.n_step)
     hindsight = _hindsight(settings, env, agent, leaves) if settings.hindsight else None

@@ -194,5 +194,5 @@ class DataConfig:
         if not self.passes and self.buffer_size < max(cycle * ranks, self.learning_starts):
             raise ConfigError(
                 f"buffer_size={self.buffer_size} must hold learning_starts={self.learning_starts} "
-                f"frames, and a cycle of every rank ({cycle * ranks})."
+                f"frames, and a cycle of every rank ({cycle * ranks} with num_envs={self.num_envs})."
             )

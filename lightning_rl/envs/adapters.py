@@ -2,13 +2,18 @@
 
 from typing import Any
 
+import psutil
 from gymnasium.vector import SyncVectorEnv, VectorEnv
 
+from lightning_rl.buffers.memory import check_fits, free_memory
 from lightning_rl.envs.base import Envs
 from lightning_rl.envs.factory import EnvFactory
 from lightning_rl.envs.layout import Layout
 from lightning_rl.envs.serial import SerialEnvs
 from lightning_rl.envs.vector import Vector
+
+#: Less growth than this may be an import, and says nothing of an env's size.
+_TELLING_BYTES = 16 << 20
 
 
 def open_envs(
@@ -24,4 +29,17 @@ def open_envs(
         return SerialEnvs(env.envs, layout, replay_limit)
     if isinstance(env, VectorEnv):
         return Vector(env, layout, replay_limit)
-    return SerialEnvs([env, *(factory(1) for _ in range(num_envs - 1))], layout, replay_limit)
+    return SerialEnvs([env, *copies(factory, num_envs - 1)], layout, replay_limit)
+
+
+def copies(factory: EnvFactory, count: int) -> list[Any]:
+    """`count` single envs. Each time that their number has doubled, the rest must be likely to fit."""
+    envs: list[Any] = []
+    process = psutil.Process()
+    while len(envs) < count:
+        before, more = process.memory_info().rss, min(max(len(envs), 1), count - len(envs))
+        envs += [factory(1) for _ in range(more)]
+        if more > 2 and (grown := process.memory_info().rss - before) > _TELLING_BYTES:
+            rest = count - len(envs)
+            check_fits(f"num_envs: making {rest:,} more envs", rest * grown / more, free_memory())
+    return envs

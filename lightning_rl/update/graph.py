@@ -1,10 +1,13 @@
 """Compiling a function of tensors, its backward pass and its in-place updates as one graph."""
 
+import contextlib
+import gc
+import importlib.util
 import os
 import shutil
 import sys
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -22,8 +25,10 @@ _SHORT_LIFE, _MOST_SHORT_LIVES = 10, 3
 _MANY_NODES = 2500
 
 
-def require_compiler() -> None:
+def require_compiler(device_type: str = "cpu") -> None:
     """Fail early, and in plain words, where Inductor would fail late."""
+    if device_type == "cuda" and importlib.util.find_spec("triton") is None:
+        raise ConfigError("compile=True needs Triton on a GPU. Install triton, or set compile=False.")
     default = {"win32": "cl", "darwin": "clang++"}.get(sys.platform, "g++")
     compiler = os.environ.get("CXX", default)
     if shutil.which(compiler) is None:
@@ -212,6 +217,16 @@ def _lift(trace: fx.GraphModule) -> tuple[fx.GraphModule, list[Tensor], list[boo
     return fx.GraphModule({}, graph), state, used
 
 
+@contextlib.contextmanager
+def _without_collection() -> Iterator[None]:
+    """Destroying an old CUDA graph during a capture would invalidate that, and garbage may hold one."""
+    with contextlib.ExitStack() as undo:
+        if gc.isenabled():
+            undo.callback(gc.enable)
+        gc.disable()
+        yield
+
+
 class CudaGraph:
     """Records a compiled function's kernels once and replays them with one launch.
 
@@ -237,7 +252,7 @@ class CudaGraph:
                 function(*[tensor.clone() for tensor in arguments])
             torch.cuda.current_stream(device).wait_stream(stream)
             self._graph = torch.cuda.CUDAGraph()
-            with torch.cuda.graph(self._graph, capture_error_mode="thread_local"):
+            with _without_collection(), torch.cuda.graph(self._graph, capture_error_mode="thread_local"):
                 self._outputs = function(*arguments)
 
     def __call__(self, *arguments: Tensor) -> list[Tensor]:

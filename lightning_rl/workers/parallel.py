@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from lightning_rl.core.fields import DONE, REWARD, TRUNCATED, VALID
+from lightning_rl.envs.adapters import copies
 from lightning_rl.envs.base import Envs
 from lightning_rl.envs.calls import Call, CallLog
 from lightning_rl.envs.factory import EnvFactory
@@ -28,7 +29,7 @@ class _Host:
     ) -> None:
         self._waited = arrays.pop(WAITED)[index:]
         row = {key: array[part] for key, array in arrays.items()}
-        self._envs = SerialEnvs([factory(1) for _ in row[REWARD]], layout, limit, row)
+        self._envs = SerialEnvs(copies(factory, len(row[REWARD])), layout, limit, row)
 
     def step(self, waited: float) -> list[Fault]:
         self._waited[0] += waited

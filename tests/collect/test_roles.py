@@ -1,6 +1,9 @@
+import dataclasses
 import math
+import os
 
 import pytest
+import torch
 
 from lightning_rl import RLError, Role, Roles
 from lightning_rl.collect.roles import Machine, cgroup_quota, cpus_near, plan
@@ -70,3 +73,21 @@ def test_reading_linuxs_files(tmp_path):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text + "\n")
     assert (cgroup_quota(tmp_path), cpus_near("0000:3b:00.0", tmp_path)) == (2.5, [0, 1, 2, 8])
+
+
+@pytest.mark.parametrize(
+    ("variables", "wanted", "expected"),
+    [
+        ({"OMP_NUM_THREADS": "1"}, Role(), (1, 1)),
+        ({"OMP_NUM_THREADS": "3,2", "MKL_NUM_THREADS": "4"}, Role(), (3, 3)),
+        ({"OMP_NUM_THREADS": "", "OPENBLAS_NUM_THREADS": "2"}, Role(), (8, 2)),
+        ({"OMP_NUM_THREADS": "64"}, Role(), (8, 8)),
+        ({"OMP_NUM_THREADS": "1"}, Role(threads=4), (4, 4)),
+    ],
+)
+def test_the_users_limit_on_threads_holds(variables, wanted, expected, monkeypatch):
+    monkeypatch.setattr(os, "environ", variables)
+    eight = tuple(range(8))
+    found = dataclasses.replace(Machine.inspect(torch.device("cpu")), allowed=eight, near=eight, quota=8)
+    learner = plan(Roles(wanted), [found], 0, 0, asynchronous=False, small=False).learner
+    assert (learner.threads, learner.blas_threads) == expected

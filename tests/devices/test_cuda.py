@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -5,7 +6,7 @@ import torch
 
 from examples import tensor_env
 from lightning_rl import PPO, SAC, RLModule
-from lightning_rl.update.graph import Graph
+from lightning_rl.update.graph import CudaGraph, Graph
 from tests.devices import job
 from tests.helpers import AGENTS, digest, fit, python, tiny, weights
 
@@ -70,6 +71,17 @@ def test_a_graph_follows_a_tensor_on_the_cpu():
     graph = Graph(lambda given: {("y",): given["x",] * factor.add_(1)})
     with pytest.warns(UserWarning, match="without a CUDA graph"):
         assert [graph(inputs)["y",].sum().item() for _ in range(2)] == [9, 12]
+
+
+def test_no_garbage_is_collected_during_a_capture():
+    collecting = []
+
+    def double(x):
+        collecting.append(gc.isenabled())
+        return [2 * x]
+
+    CudaGraph(double, [torch.ones(3, device="cuda")], 0)
+    assert (collecting[-1], gc.isenabled()) == (False, True)
 
 
 def test_a_graph_follows_a_tensor_to_new_memory():
