@@ -227,8 +227,9 @@ def _buffer(
     device = _buffer_device(settings, agent.device, capacity * _row_bytes(layout))
     allocator = Allocator(device, settings.buffer_dir, ranks.size // ranks.nodes)
     images = {key: leaf.shape for key, leaf in leaves.items() if leaf.is_image and settings.compact_images}
-    # The storage checks again, once the first rows show the pools of images and what the postproc adds.
-    allocator.check(capacity * (_row_bytes(layout) - 2 * sum(map(math.prod, images.values()))))
+    # The storage checks again, once the first rows show the pools of images and what the postproc leaves.
+    if not layout.spec.team:
+        allocator.check(capacity * (_row_bytes(layout) - 2 * sum(map(math.prod, images.values()))))
     storage = Storage(capacity, allocator)
     if settings.compact_images:
         if not images:

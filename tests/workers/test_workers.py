@@ -8,15 +8,14 @@ import time
 
 import gymnasium as gym
 import lightning as L
-import numpy as np
 import psutil
 import pytest
 import threadpoolctl
 import torch
-from gymnasium import spaces
 from gymnasium.vector import VectorWrapper
 
 from lightning_rl import DQN, PPO, SAC, TD3, RLError, Role, Roles
+from lightning_rl.workers.shared import SharedArrays
 from tests import toys
 from tests.helpers import REPLAY, ROLLOUT, SMALL, digest, fit, mostly_slow, rows
 
@@ -169,7 +168,8 @@ def test_a_dead_worker_is_noticed_although_its_env_has_forked(capfd):
 def test_nothing_outlives_a_killed_parent():
     before = set(os.listdir("/dev/shm"))
     code = """if __name__ == "__main__":
-        from tests import toys, helpers
+        from lightning_rl.workers.shared import SharedArrays
+from tests import toys, helpers
         helpers.fit(helpers.DQN(), lambda: toys.Faulty("hang", "hung"), 1e6, workers=2, num_envs=2)"""
     with subprocess.Popen([sys.executable, "-c", code]) as parent:
         while not pathlib.Path("hung").exists() and parent.poll() is None:
@@ -183,12 +183,10 @@ def test_nothing_outlives_a_killed_parent():
 
 
 @linux
-def test_too_little_shared_memory_is_reported_before_training():
-    size = 1 << 20
-    too_many = shutil.disk_usage("/dev/shm").total // size + 1
+def test_too_little_shared_memory_is_reported_before_any_is_taken():
+    too_many = shutil.disk_usage("/dev/shm").total + 1
     with pytest.raises(RLError, match=r"MB of shared memory, but /dev/shm has"):
-        space = spaces.Box(0, 255, (size,), np.uint8)
-        fit(PPO(hidden=[1]), lambda: toys.Any(space, spaces.Discrete(2)), 10, num_envs=too_many, workers=1)
+        SharedArrays({"observation": ((too_many,), torch.uint8)})
 
 
 class Reporting(toys.Counter):
