@@ -55,7 +55,7 @@ from .losses.ppo import clipped_surrogate as clipped_surrogate, value_error as v
 from .losses.reduction import standardize as standardize, weighted_mean as weighted_mean
 from .losses.symlog import symexp as symexp, symlog as symlog
 from .module import RLModule as RLModule
-from .needs import Needs as Needs, Sequences as Sequences
+from .needs import Criterion as Criterion, Needs as Needs, Sequences as Sequences
 from .networks.actors import Decision as Decision, Explorer as Explorer, StatefulActor as StatefulActor
 from .networks.attention import Attention as Attention
 from .networks.autoencoder import Decoder as Decoder, Embedder as Embedder

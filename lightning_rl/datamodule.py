@@ -5,6 +5,7 @@ import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal, cast
 
+import numpy as np
 import torch
 from gymnasium.vector import VectorEnv
 from lightning.pytorch import LightningDataModule, Trainer
@@ -13,13 +14,13 @@ from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 from lightning_rl.buffers.base import Buffer
 from lightning_rl.checkpoint.format import pack
 from lightning_rl.collect.roles import Machine, Roles
-from lightning_rl.core import names, private_lightning
+from lightning_rl.core import credentials, names, private_lightning
 from lightning_rl.core.overrides import KeepsEssentials, essential
 from lightning_rl.core.ranks import Ranks
 from lightning_rl.data import assembly
 from lightning_rl.data.columns import stored_form
 from lightning_rl.data.config import DataConfig
-from lightning_rl.data.evaluation import Evaluator
+from lightning_rl.data.evaluation import Evaluation, Evaluator
 from lightning_rl.data.loader import CycleLoader
 from lightning_rl.data.origin import Origin
 from lightning_rl.data.pipeline import Pipeline
@@ -56,7 +57,8 @@ class RLDataModule(names.RecordsArguments, KeepsEssentials, LightningDataModule)
         opponent: Such a player, against which validation and tests play from every seat. With self-play,
             `random` if unset.
         self_play: Whether one agent learns against past selves in the other seats; if unset, in turn-based
-            envs. A mapping may set `pool` (how many are kept, 20), `every` (the frames between them, a
+            envs whose agents do not share their rewards.
+            A mapping may set `pool` (how many are kept, 20), `every` (the frames between them, a
             hundredth of the run) and `latest` (the share of games in which all seats learn, 0.5).
         info_keys: Numbers in `info` to store under `next.info`, and to log at episode ends.
         info_metrics: Numbers in `info` to log for each episode, such as `{cost: sum, rewards.speed: mean}`;
@@ -99,7 +101,8 @@ class RLDataModule(names.RecordsArguments, KeepsEssentials, LightningDataModule)
         roles: CPUs, threads and niceness for the learner and the collectors.
         acting_device: Where the policy acts. `auto` is the CPU for a small one with few CPU envs.
         env_replay_limit: The most actions kept for restoring an env in mid-episode, by taking them
-            again. Set 0 for an env with side effects, such as a robot.
+            again. If unset, 100,000; but 0 for an env that may be a real machine or service: one that is
+            shared, is an object, or is given credentials.
         frames_per_epoch: Frames between validations and checkpoints; a twentieth of the run if unset.
         frames_per_log: Frames between rows of metrics; a tenth of an epoch if unset.
         val_episodes: Episodes in a validation, over all ranks; 0 for none.
@@ -107,7 +110,8 @@ class RLDataModule(names.RecordsArguments, KeepsEssentials, LightningDataModule)
         val_envs: Envs to validate in, by name. Each may replace `env`, `env_kwargs`, `wrappers`,
             `vectorize`, `players` and `opponent`, and plays `val_episodes`. `val/return` is their mean.
         test_envs: Likewise, to test in.
-        eval_max_steps: The step at which a validation or test episode is cut off.
+        eval_max_steps: The step at which a validation or test episode is cut off. If unset, 10,000, or
+            the env's own time limit if that is longer.
         seed: Decides initial weights, envs, exploration and sampling. If unset, it is drawn from
             torch's generator, so `seed_everything` decides it.
     """
@@ -158,14 +162,14 @@ class RLDataModule(names.RecordsArguments, KeepsEssentials, LightningDataModule)
         worker_restarts: int = 0,
         roles: Roles = Roles(),  # noqa: B008
         acting_device: Literal["auto", "cpu", "learner"] = "auto",
-        env_replay_limit: int = 100_000,
+        env_replay_limit: int | None = None,
         frames_per_epoch: int | None = None,
         frames_per_log: int | None = None,
         val_episodes: int = 10,
         test_episodes: int = 100,
         val_envs: dict | None = None,
         test_envs: dict | None = None,
-        eval_max_steps: int = 10_000,
+        eval_max_steps: int | None = None,
         seed: int | None = None,
     ) -> None:
         super().__init__()
@@ -185,6 +189,8 @@ class RLDataModule(names.RecordsArguments, KeepsEssentials, LightningDataModule)
         self._frames = torch.tensor(0, device="cpu").share_memory_()
         self._evaluator: Evaluator | None = None
         self._is_open = False
+        #: The `episodes` of the latest validation.
+        self.validated: dict[str, np.ndarray] = {}
         #: While the callbacks' `on_train_start` runs: opens the envs ahead of their time.
         self.start_early: Callable[[], None] | None = None
 
@@ -199,6 +205,11 @@ class RLDataModule(names.RecordsArguments, KeepsEssentials, LightningDataModule)
         if trainer and trainer.max_epochs is None:
             trainer.fit_loop.max_epochs = -1
         self._trainer = trainer
+
+    @property
+    def hparams_initial(self) -> Any:
+        """What loggers get: the arguments, without credentials."""
+        return credentials.hide(super().hparams_initial, "data")
 
     @property
     def frames(self) -> int:
@@ -219,8 +230,16 @@ class RLDataModule(names.RecordsArguments, KeepsEssentials, LightningDataModule)
 
     @property
     def score(self) -> str:
-        """What validation ranks checkpoints by: `val/return`, or without an env `val/estimated_return`."""
-        return "val/return" if self._origin.factories("val") else "val/estimated_return"
+        """What validation ranks checkpoints by.
+
+        That is `val/return`, an extension's own score, or without an env `val/estimated_return`.
+        """
+        if not self._origin.factories("val"):
+            return "val/estimated_return"
+        criteria = (
+            cast("RLModule", self.trainer.lightning_module).extensions.criteria() if self.trainer else []
+        )
+        return f"val/{next((c.name for c in reversed(criteria) if c.limit is None), 'return')}"
 
     @property
     def holds_out(self) -> bool:
@@ -293,24 +312,36 @@ class RLDataModule(names.RecordsArguments, KeepsEssentials, LightningDataModule)
         num_envs = origin.open_env(given, needs)
         given = origin.fitted(given)
         self.settings = given.resolve(needs, num_envs, seed, self.ranks.size, 0)
-        if origin.dataset is None and self.settings.offline and stage == "fit":
-            raise ConfigError("dataset is needed to learn offline. To use the env, set offline=False.")
+        if self.settings.offline and stage == "fit":
+            if origin.dataset is None:
+                raise ConfigError("dataset is needed to learn offline. To use the env, set offline=False.")
+            agent.extensions.check_offline()
         if origin.dataset is not None and (stage == "fit" or origin.share or origin.factory is None):
-            self._read(agent, agent.spec)
+            self._read(agent, agent.spec, agent.spec_is_inferred)
+            self.divide(agent.dataset_split)
             self.settings = given.resolve(needs, num_envs, seed, self.ranks.size, len(origin.training or ()))
         stages = {"fit": ("val", "test"), "validate": ("val",), "test": ("test",)}.get(stage, ())
         origin.check_others(agent.spec or self.spec, stages, num_envs)
         self._evaluator = Evaluator(origin, self.resources)
 
-    def _read(self, agent: "RLModule", spec: EnvSpec | None) -> None:
+    def _read(self, agent: "RLModule", spec: EnvSpec | None, is_inferred: bool) -> None:
+        if spec and self.factory and (not is_inferred or spec.obstacle(self.spec)):
+            spec = None
         is_wide = agent.dtype == torch.float64 or (self.trainer and self.trainer.precision == "64-true")
         self._origin.read(spec, torch.float64 if is_wide else torch.float32, self.settings.info_keys)
-        rank_zero_info(self._origin.summary())
 
-    def serves(self, agent: "RLModule", spec: EnvSpec) -> bool:
-        """Whether an agent with other spaces can be evaluated here. A dataset is read again, to fit it."""
-        if self.factory is None:
-            self._read(agent, spec)
+    def divide(self, record: dict[str, Any], *, resumes: bool = False) -> None:
+        """Hold out episodes of any dataset that was read, in keeping with an agent's `dataset_split`."""
+        if (origin := self._origin).rows is not None:
+            before = origin.training and origin.summary()
+            origin.divide(record, resumes=resumes)
+            if origin.summary() != before:
+                rank_zero_info(origin.summary())
+
+    def serves(self, agent: "RLModule", spec: EnvSpec, is_inferred: bool) -> bool:
+        """Whether an agent with other spaces can act here. A dataset is read again, to fit it."""
+        if self._origin.rows is not None and (self.factory is None or is_inferred):
+            self._read(agent, spec, is_inferred)
         return spec.obstacle(self.spec) is None
 
     def inspect(self) -> tuple[EnvSpec, int]:
@@ -325,9 +356,9 @@ class RLDataModule(names.RecordsArguments, KeepsEssentials, LightningDataModule)
     def resolved_arguments(self) -> dict[str, Any]:
         """The values that were worked out for the arguments that the user left unset."""
         given, resolved = dataclasses.asdict(self._given), dataclasses.asdict(self.settings)
-        return {
-            name: value for name, value in resolved.items() if given[name] != value and name != "info_metrics"
-        }
+        # These follow the env, which a resume may change.
+        anew = ("info_metrics", "env_replay_limit", "eval_max_steps")
+        return {name: value for name, value in resolved.items() if given[name] != value and name not in anew}
 
     def all_settings(self) -> dict[str, Any]:
         """Every argument as plain data, with the values that were worked out."""
@@ -357,14 +388,22 @@ class RLDataModule(names.RecordsArguments, KeepsEssentials, LightningDataModule)
             rank_zero_warn("learning_starts is not below total_frames, so nothing will be learnt.")
         parts = (self.factory, origin.first, self._postproc, plan.collector, origin.training, saved_rows)
         self.pipeline = assembly.assemble(settings, *parts, view, ranks, self.resources, origin.notices)
-        origin.training, self._is_open = None, True
+        if origin.rows is not None:
+            agent.dataset_split = origin.record
+        origin.rows, origin.training, self._is_open = None, None, True
         self.resources.callback(setattr, self, "_is_open", False)
         if not settings.processes and not settings.offline:
             origin.first = None  # The collector has taken it over.
         return self.pipeline
 
     def evaluate(self, agent: "RLModule", stage: str, episodes: int) -> Mapping[str, float]:
-        """The metrics of `val` or `test`. The ranks divide the episodes among them."""
+        """The metrics of `val` or `test`."""
+        evaluation = self.play(agent, stage, range(episodes))
+        self.validated = evaluation.episodes if stage == "val" else self.validated
+        return evaluation.metrics
+
+    def play(self, agent: "RLModule", stage: str, episodes: range) -> Evaluation:
+        """Play the episodes of `val` or `test` that have these numbers. The ranks divide them."""
         assert self._evaluator
         training = self.pipeline if self._is_open else None
         return self._evaluator(stage, episodes, agent.view(), self.settings, self.ranks, training)

@@ -11,7 +11,7 @@ from lightning_rl.core import names
 from lightning_rl.core.fields import VALID, flatten, to_tensordict
 from lightning_rl.core.ranks import Ranks
 from lightning_rl.errors import ConfigError
-from lightning_rl.needs import Needs
+from lightning_rl.needs import Criterion, Needs
 from lightning_rl.networks.actors import Explorer
 from lightning_rl.networks.builder import Networks
 from lightning_rl.update.objective import Objective
@@ -111,6 +111,10 @@ class Extension(names.RecordsArguments, names.Storable, nn.Module):
     def metrics(self) -> dict[str, float]:
         """Numbers to log as `name/key` with each row of metrics."""
         return {}
+
+    def criteria(self) -> Sequence[Criterion]:
+        """What best.ckpt is chosen by, if the env's return does not say all that this part is for."""
+        return ()
 
     # What it can use.
 

@@ -3,7 +3,6 @@
 import copy
 import dataclasses
 import functools
-import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, ClassVar, Literal, TypeVar, cast
 
@@ -139,9 +138,7 @@ class RLModule(names.RecordsArguments, TrainerHooks):
         if (bound := own_rate(self.recipe.factory)) is not None and not self.sets("lr"):
             lr = bound
         elif bound not in (None, lr):
-            warnings.warn(
-                f"lr is given to the agent, so the optimizer's lr={bound} is not used.", stacklevel=1
-            )
+            raise ConfigError(f"lr is {lr}, but optimizer has an lr of {bound}. Give only one.")
         self.lr = Scheduled(lr, "lr")
         shape: dict[str, Any] = {"hidden": hidden, "activation": activation, "network": network}
         shape |= {"encoders": encoders, "actor_keys": actor_keys, "share_encoder": share_encoder}
@@ -149,6 +146,7 @@ class RLModule(names.RecordsArguments, TrainerHooks):
         shape |= {"agent_index": agent_index}
         self.warm_start = None if init_from is None else WarmStart(init_from, RLModule)
         self.is_warm = self.warm_start is not None
+        self.dataset_split = self.warm_start.source.dataset_split if self.warm_start else {}
         if "init_from" in self.arguments:
             self.arguments["init_from"] = None
         self.policy_arguments = self.warm_start.shape(self, shape) if self.warm_start else shape
@@ -255,7 +253,7 @@ class RLModule(names.RecordsArguments, TrainerHooks):
         state: dict[str, Any] | None = None,
         player: Any = None,
     ) -> Any:
-        """The action for `env.step`, given one raw observation.
+        """The action for `env.step`, given one raw observation. What was text in a table is text here.
 
         In a parallel env, observations, masks and actions are dictionaries by agent. The result leaves out
         the agents that fixed `players` had in training.
@@ -384,7 +382,7 @@ class RLModule(names.RecordsArguments, TrainerHooks):
             for m in self.role_agents
         )
         roles = zip(self.role_team.views.values(), (own, *others), strict=True) if self.role_team else ()
-        return dataclasses.replace(own, roles=dict(roles))
+        return dataclasses.replace(own, criteria=self.extensions.criteria(), roles=dict(roles))
 
     def followers(self) -> list[Any]:
         """What is called after every `every` updates: by default, to move each `Target`."""

@@ -1,7 +1,9 @@
 """What an agent asks of its data."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+
+from tensordict import TensorDict
 
 from lightning_rl.errors import ConfigError, check_int
 
@@ -37,6 +39,24 @@ class Sequences:
     def learnt(self) -> slice:
         """The steps that are learnt from."""
         return slice(self.burn_in, self.burn_in + self.length)
+
+
+@dataclasses.dataclass(frozen=True)
+class Criterion:
+    """A number for each evaluation episode, by which best.ckpt is chosen.
+
+    Args:
+        name: It is logged as `val/EXTENSION/name`.
+        measure: Gives the number for a whole episode, as raw `[time]` rows on the CPU.
+        limit: The most that its mean may be. A policy within the limits beats any that is not, and tests
+            measure it too. Without a limit, it takes the place of the return in a fit's validation.
+        observes: Whether the rows are to hold observations, which may take much memory.
+    """
+
+    name: str
+    measure: Callable[[TensorDict], float]
+    limit: float | None = None
+    observes: bool = True
 
 
 @dataclasses.dataclass(frozen=True)

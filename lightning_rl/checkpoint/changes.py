@@ -3,12 +3,11 @@
 Most arguments need nothing here, since nothing saved depends on them.
 """
 
-import warnings
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from lightning_rl.checkpoint.claims import check_replay
-from lightning_rl.core import names
+from lightning_rl.core import credentials, names
 from lightning_rl.errors import ConfigError
 
 if TYPE_CHECKING:
@@ -18,9 +17,10 @@ if TYPE_CHECKING:
 Changes = dict[str, tuple[Any, Any]]
 
 
-def between(saved: Mapping[str, Any], now: Mapping[str, Any]) -> Changes:
-    """The changes from a checkpoint's `agent` or `data` entry to the arguments `now`."""
-    before = names.plain(saved["init_args"] | saved.get("settings", {}))
+def between(saved: Mapping[str, Any], now: Mapping[str, Any], part: str) -> Changes:
+    """The changes from a checkpoint's entry for `model` or `data` to the arguments `now`."""
+    before = credentials.hide(names.plain(saved["init_args"] | saved.get("settings", {})), part)
+    now = credentials.hide(now, part)
     return {name: (old, now[name]) for name, old in before.items() if name in now and _differ(old, now[name])}
 
 
@@ -59,7 +59,7 @@ def reconcile(run: dict[str, Any], agent: "RLModule", changes: Changes) -> None:
         if "seed" in changes:
             own["random"] = own["sampler"] = None
         if replay and "dataset" not in own and changes.get("dataset", (None, None))[1]:
-            warnings.warn("dataset is not read again, since the checkpoint holds replay.", stacklevel=1)
+            _reconcile_replay(replay, {"dataset": changes["dataset"]}, {})
 
 
 def _reconcile_replay(replay: dict[str, Any], stale: Changes, changes: Changes) -> None:

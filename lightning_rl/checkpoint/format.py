@@ -2,20 +2,18 @@
 
 import collections
 import os
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
 from tensordict import TensorDictBase
 
+from lightning_rl.checkpoint.migrations import MIGRATIONS
 from lightning_rl.errors import CheckpointError
 
 #: Our entry in Lightning's checkpoint dictionary.
 SECTION = "lightning_rl"
-VERSION = 1
-#: `MIGRATIONS[n]` changes a checkpoint of format n, in place, into one of format n + 1.
-MIGRATIONS: dict[int, Callable[[dict[str, Any]], None]] = {}
+VERSION = 2
 
 _ARRAY = "__ndarray__"
 
@@ -31,9 +29,9 @@ def upgrade(checkpoint: Any, origin: object = "The checkpoint") -> dict[str, Any
             f"{VERSION}. Upgrade lightning_rl."
         )
     for version in range(section["version"], VERSION):
-        MIGRATIONS[version](checkpoint)
-        checkpoint[SECTION]["version"] = version + 1
-    return checkpoint[SECTION]
+        MIGRATIONS[version](checkpoint, section)
+        section["version"] = version + 1
+    return section
 
 
 def pack(value: Any, where: str = "checkpoint") -> Any:

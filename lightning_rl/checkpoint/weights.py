@@ -25,6 +25,10 @@ class LoadsWeights(LightningModule):
 
     #: If a checkpoint has given the arguments: the bytes that its size allows for the networks.
     allowance: int | None = None
+    #: Whether its spaces were inferred from a dataset. It then also trains in any env that it can act in.
+    spec_is_inferred = False
+    #: Which episodes of a dataset it has learnt from, and which were held out. See `data.split`.
+    dataset_split: dict[str, Any]
     #: Of the checkpoint that is being loaded: how its arguments differ from ours, and its `total_frames`.
     _loading: tuple[changes.Changes, int | None] | None = None
 
@@ -39,10 +43,15 @@ class LoadsWeights(LightningModule):
         agent = self._agent
         state = {"spec": agent.spec and dataclasses.asdict(agent.spec), "frames": agent.frames}
         state |= {"float64": agent.lr.value.dtype == torch.float64, "is_warm": agent.is_warm}
+        state |= {"spec_is_inferred": self.spec_is_inferred, "split": self.dataset_split}
         return state | {"is_linear": getattr(self._head(), "is_linear", False)}
 
     def set_extra_state(self, state: dict[str, Any]) -> None:
         self._agent.frames, self._agent.is_warm = state["frames"], state.get("is_warm", False)
+        self.spec_is_inferred, self.dataset_split = (
+            state.get("spec_is_inferred", False),
+            state.get("split", {}),
+        )
         if hasattr(self._head(), "is_linear"):
             self._head().is_linear = state.get("is_linear", False)
 

@@ -19,7 +19,7 @@ from lightning_rl.checkpoint.format import upgrade
 from lightning_rl.cli import presets
 from lightning_rl.cli.choosing import choose
 from lightning_rl.cli.parts import Part
-from lightning_rl.core import configs, names
+from lightning_rl.core import configs, credentials, names
 from lightning_rl.datamodule import RLDataModule
 from lightning_rl.errors import ConfigError
 from lightning_rl.module import RLModule
@@ -86,7 +86,7 @@ def _choose(parts: dict[str, Part], typed: dict[str, Part]) -> None:
         raise ConfigError("fit needs --data.env or --data.dataset, or a --preset, --config or --ckpt_path.")
     config = dataclasses.replace(part, fixed=False, base=part.resolve()).to_config(exact=True)
     names.allow_only([*part.strings(), config["class_path"]])
-    data = part.resolve()(**config["init_args"])
+    data = part.resolve()(**credentials.reveal(config["init_args"], "--data"))
     spec, num_envs = data.inspect()
     is_fixed = "num_envs" in part.arguments or num_envs > 1 or data.shares_env
     given = part.arguments | {"total_frames": data.settings.total_frames}
@@ -120,8 +120,9 @@ def _read(words: list[str]) -> tuple[list[str], list[_Option]]:
                 raise ConfigError(f"config {text} is not valid YAML.")
             if "config" in content:
                 raise ConfigError(f"config {text} cannot name another; repeat --config instead.")
-            said += [(str(key).split("."), value, True) for key, value in content.items()]
             rest = {k: v for k, v in content.items() if str(k).partition(".")[0] not in BASES}
+            rest = {key: credentials.reveal(value, f"--{key}") for key, value in rest.items()}
+            said += [(str(key).split("."), value, True) for key, value in (content | rest).items()]
             argv += [f"--config={configs.dump(names.plain(rest), line=True)}"] if rest else []
         else:
             path, value = (

@@ -92,6 +92,18 @@ class Part:
         """Every string among the arguments, as often as it occurs."""
         return names.strings([self.arguments, self.withheld])
 
+    def written(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        """The parser's arguments, without the defaults that it has filled in."""
+        cls: Any = self.resolve()
+        return {k: v for k, v in arguments.items() if k in self.arguments or not cls.is_default(k, v)}
+
+    def tells_defaults_apart(self) -> bool:
+        """Whether an agent may act otherwise if its defaults are written out, as they then count as set."""
+        optimizer = _flattened(self.arguments.get("optimizer"))
+        is_ours = self.resolve().__module__.startswith("lightning_rl.")
+        has_rate = isinstance(optimizer, dict) and "lr" in optimizer
+        return self.name == "model" and (not is_ours or has_rate or bool(self.arguments.get("init_from")))
+
     def exact(self) -> dict[str, Any]:
         """Our arguments that hold mappings. The parser would change their keys, tuples and strings."""
         known = parameters(self.resolve())

@@ -1,6 +1,7 @@
 """The callbacks that write a command-line run's config and checkpoints."""
 
 import datetime
+import itertools
 import os
 from typing import Any
 
@@ -10,7 +11,9 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.cli import SaveConfigCallback
 
-from lightning_rl.callbacks.defaults import best_saver, last_saver
+from lightning_rl.callbacks.best import BestCheckpoint
+from lightning_rl.callbacks.defaults import last_saver
+from lightning_rl.checkpoint import earlier
 from lightning_rl.checkpoint.format import SECTION
 from lightning_rl.cli.options import INHERITED
 from lightning_rl.errors import check_range
@@ -23,7 +26,7 @@ def savers(
     """What saves best.ckpt and last.ckpt, unless one of the user's `callbacks` saves, and on a timer."""
     made: list[ModelCheckpoint] = []
     if not any(isinstance(callback, ModelCheckpoint) for callback in callbacks):
-        made += [best_saver(folder), last_saver(folder)] if validates else [last_saver(folder)]
+        made += [BestCheckpoint(folder), last_saver(folder)] if validates else [last_saver(folder)]
     if minutes is not None:
         interval = datetime.timedelta(minutes=check_range("save_every_minutes", minutes, 1e-6))
         made.append(
@@ -55,10 +58,11 @@ class SaveConfig(SaveConfigCallback):
     def save_config(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         fs, folder = fsspec.url_to_fs(self._folder)
         fs.makedirs(folder, exist_ok=True)
-        path = os.path.join(self._folder, self.config_filename)
-        self.parser.save(
-            self.config, path, skip_unset=False, overwrite=self.overwrite, multifile=self.multifile
-        )
+        # Without a logger this is the current folder, where the user's own config may have that name.
+        stem, suffix = os.path.splitext(os.path.join(self._folder, self.config_filename))
+        paths = itertools.chain([stem + suffix], (f"{stem}-v{n}{suffix}" for n in itertools.count(1)))
+        path = next(path for path in paths if self.overwrite or not earlier.exists(path))
+        self.parser.save(self.config, path, skip_unset=False, overwrite=True, multifile=self.multifile)
 
     def on_save_checkpoint(self, _: Trainer, __: LightningModule, checkpoint: dict[str, Any]) -> None:
         command = {name: self.config.trainer[name] for name in INHERITED}

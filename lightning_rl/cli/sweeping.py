@@ -11,13 +11,13 @@ import statistics
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from lightning.pytorch import Callback, Trainer
+from lightning.pytorch import Callback
 
 from lightning_rl.checkpoint.io import write_files
 from lightning_rl.cli import spaces
 from lightning_rl.cli.options import BASES, merge
 from lightning_rl.cli.training import RLCLI
-from lightning_rl.core import configs
+from lightning_rl.core import configs, credentials
 from lightning_rl.errors import ConfigError, RunError, check_int, require
 
 _log = logging.getLogger(__name__)
@@ -46,7 +46,7 @@ def sweep(
         output: The folder for the runs.
         seeds: The seeds to train: by default 0, 1 and 2, or in a search only 0.
         space: A YAML file, or a mapping, from options such as `model.lr` to a list of choices or
-            to `{low, high, log, step}`. A trial's score is its best validation return.
+            to `{low, high, log, step}`. A trial's score is its best validation within any limits.
         trials: How many trials the search is to have in all: by default 20. None is trained twice.
         storage: A database URL that several machines can share; by default SQLite in `output`.
     """
@@ -55,7 +55,7 @@ def sweep(
         raise ConfigError(f"{'storage' if storage else 'trials'} applies to a search. Give a space too.")
     words, seeds = [f"--config={config}", *_on_one_device(base)], [*dict.fromkeys(seeds)]
     merge(words)  # A fault in the config would fail every run alike.
-    noted, content = folder / "base.json", json.dumps(base, skipkeys=True)
+    noted, content = folder / "base.json", json.dumps(credentials.hide(base), skipkeys=True)
     if any(any(folder.glob(pattern)) for pattern in _RESULTS) and not (
         noted.exists() and _comparable(noted.read_text()) == _comparable(content)
     ):
@@ -70,7 +70,7 @@ def sweep(
 
 
 def _comparable(text: str) -> Any:
-    return json.loads(text, parse_constant=str)
+    return credentials.hide(json.loads(text, parse_constant=str))
 
 
 def _on_one_device(config: Mapping[str, Any]) -> list[str]:
@@ -110,17 +110,21 @@ def _seed(words: list[str], folder: pathlib.Path, seed: int) -> float | None:
 
 
 class _Scorer(Callback):
-    """Reports validation returns to Optuna, and ends the run if the trial is to be pruned."""
+    """Reports the validations that keep to the agent's limits, and ends the run if Optuna prunes it."""
 
     def __init__(self, trial: Any, may_prune: bool) -> None:
         self.trial, self.may_prune, self.pruned = trial, may_prune, False
         self.returns: list[float] = []
+        self.validations = 0
 
-    def on_validation_end(self, trainer: Trainer, _: Any) -> None:
-        if not trainer.sanity_checking:
-            self.returns.append(float(trainer.callback_metrics[trainer.datamodule.score]))  # type: ignore[attr-defined]
+    def on_validation_end(self, trainer: Any, agent: Any) -> None:
+        data = trainer.datamodule
+        self.validations += not trainer.sanity_checking
+        is_within = all(over.mean() <= 0 for over in agent.extensions.excesses(data.validated))
+        if is_within and not trainer.sanity_checking:
+            self.returns.append(float(trainer.callback_metrics[data.score]))
             if self.may_prune:
-                self.trial.report(self.returns[-1], len(self.returns))
+                self.trial.report(self.returns[-1], self.validations)
                 self.pruned = self.trial.should_prune()
                 trainer.should_stop |= self.pruned
 
@@ -137,7 +141,7 @@ def _check_unchanged(study: Any, config: str, distributions: dict[str, Any], see
         raise ConfigError(f"seeds: the search so far used {before}. Choose a new output or storage.")
     # Machines that share a storage may differ in their Trainer.
     learnt = {key: value for key, value in configs.read(config).items() if key.partition(".")[0] in BASES}
-    digest = hashlib.sha256(pprint.pformat(learnt).encode()).hexdigest()
+    digest = hashlib.sha256(pprint.pformat(credentials.hide(learnt)).encode()).hexdigest()
     if study.user_attrs.get("config", digest) != digest:
         raise ConfigError(f"storage: its study {study.study_name} is of another config. Rename this config.")
     study.set_user_attr("seeds", [*seeds])
@@ -190,8 +194,10 @@ def _search(
                 more = [f"--data.seed={seed}", f"--trainer.default_root_dir={root}", "--data.test_episodes=0"]
                 more.append("--data.test_envs=null")
                 RLCLI(args=["fit", *words_of(trial.params), *more], trainer_defaults={"callbacks": [scorer]})
-                if not scorer.returns:
+                if not scorer.validations:
                     raise RunError("A search needs validation, and the run had none.")
+                if not scorer.returns:
+                    raise RunError("No policy kept to the agent's limits in validation.")
                 scores.append(max(scorer.returns))
                 if scorer.pruned:
                     break
@@ -210,7 +216,7 @@ def _search(
     parts = merge(words_of(study.best_params), may_choose=True).parts
     best = {key: value for key, value in configs.read(config).items() if key.partition(".")[0] not in BASES}
     best |= {name: part.to_config(exact=True) for name, part in parts.items()}
-    write_files({folder / "best.yaml": configs.dump(best).encode()})
+    write_files({folder / "best.yaml": configs.dump(credentials.hide(best)).encode()})
     print(f"Best validation return: {study.best_value:.5g}\nConfig: {folder / 'best.yaml'}")
     return {
         name: configs.parse_option(v) if isinstance(v, str) else v for name, v in study.best_params.items()

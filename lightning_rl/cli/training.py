@@ -5,6 +5,7 @@ import functools
 import logging
 import os
 import re
+import shlex
 import sys
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
@@ -15,6 +16,7 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import Callback, ProgressBar
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
+from lightning.pytorch.utilities import rank_zero_info
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from lightning_utilities.core.imports import module_available
 
@@ -25,10 +27,11 @@ from lightning_rl.checkpoint.arguments import KINDS
 from lightning_rl.cli.options import BASES, merge
 from lightning_rl.cli.parts import Part
 from lightning_rl.cli.saving import SaveConfig, run_folder, savers
-from lightning_rl.core import configs, names, private_lightning
+from lightning_rl.core import configs, credentials, names, private_lightning
 from lightning_rl.datamodule import RLDataModule
 from lightning_rl.errors import ConfigError, RLError, suggestion
 from lightning_rl.loop.refusals import strategy_refusal
+from lightning_rl.loop.signals import Stopped
 from lightning_rl.module import RLModule
 
 _COMMANDS = ("fit", "validate", "test")
@@ -51,15 +54,26 @@ def _ours(error: BaseException | None) -> RLError | None:
 class _Parser(LightningArgumentParser):
     #: For `model` and `data`, the arguments that go past the parser: see `Part.exact`.
     exact: Mapping[str, Mapping[str, Any]] = {}
+    parts: Mapping[str, Part] = {}
 
     def dump(self, *args: Any, **kwargs: Any) -> str:
         text = super().dump(*args, **kwargs)
+        if not self.parts:  # The parser of one class, within the command's.
+            return text
         config, rough = configs.parse(text), configs.parse(text)
+        comments = list(self.dump_header or ())
         for name in self.exact.keys() & config.keys():
-            config[name].get("init_args", config[name]).update(names.plain(self.exact[name], tuples=True))
+            arguments, part = config[name].get("init_args", config[name]), self.parts[name]
+            arguments.update(names.plain(self.exact[name], tuples=True))
+            if part.tells_defaults_apart():
+                written = part.written(arguments)
+                unset = {key: arguments.pop(key) for key in list(arguments) if key not in written}
+                comments += [f"Unset in {name}, with these defaults:"]
+                comments += [f"  {key}: {configs.dump(value, line=True)}" for key, value in unset.items()]
+        config = credentials.hide(config)
         if repr(config) == repr(rough):
             return text
-        return "".join(f"# {line}\n" for line in self.dump_header or ()) + configs.dump(config)
+        return "".join(f"# {line}\n" for line in comments) + configs.dump(config)
 
     def error(self, message: str, ex: Exception | None = None) -> NoReturn:
         if cause := _ours(ex):
@@ -121,7 +135,6 @@ class RLCLI(LightningCLI):
         self._exact = {name: part.exact() for name, part in self._merged.parts.items()}
         exact = {"allow_abbrev": False}
         for name, ours in (
-            ("save_config_kwargs", {"overwrite": True}),
             ("trainer_defaults", {"enable_model_summary": False, "num_sanity_val_steps": 0}),
             ("parser_kwargs", exact | {command: dict(exact) for command in self._command}),
         ):
@@ -154,7 +167,7 @@ class RLCLI(LightningCLI):
 
     def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
         for each in (parser, *private_lightning.subcommand_parsers(self)):
-            each.exact = self._exact  # type: ignore[union-attr]
+            each.exact, each.parts = self._exact, self._merged.parts  # type: ignore[union-attr]
         self.config = parser.parse_args([*self._command, *self._merged.argv])
         self._as_parsed = copy.deepcopy({name: self._arguments(name) for name in self._exact})
 
@@ -183,7 +196,8 @@ class RLCLI(LightningCLI):
         allowance = claims.allowance(self._merged.ckpt_path) if part == "model" else None
         with claims.within(allowance):
             revived = {name: names.revive(f"--{part}.{name}", value, KINDS) for name, value in direct.items()}
-            made = cls(**arguments | revived)
+            parsed = self._merged.parts[part].written({k: v for k, v in arguments.items() if k not in direct})
+            made = cls(**credentials.reveal(parsed, f"--{part}") | revived)
         if isinstance(made, RLModule):
             made.allowance = allowance
         return made
@@ -216,6 +230,26 @@ class RLCLI(LightningCLI):
         except ValueError as error:
             raise _about_trainer(error) from error
 
+    def fit(self, **arguments: Any) -> None:
+        """Train. If a signal stops that, say which command goes on."""
+        modules = names.allowed_modules(type(self.model), type(self.datamodule))
+        imports = [word for module in modules for word in ("--import", module)]
+        try:
+            self.trainer.fit(**arguments)
+        except Stopped as stop:
+            trainer, words = self.trainer, ["fit", *imports, "--ckpt_path", stop.path]
+            if trainer.world_size > 1:
+                words += [
+                    f"--trainer.devices={trainer.num_devices}",
+                    f"--trainer.num_nodes={trainer.num_nodes}",
+                ]
+            hidden = credentials.hide({"model": self.model.arguments, "data": self.datamodule.arguments})
+            needed = "".join(f"Set {name}.\n" for name in credentials.variables(hidden))
+            program = self.parser.prog
+            start = ["python", sys.argv[0]] if program.endswith(".py") else [program]
+            rank_zero_info(f"{needed}The command is: {shlex.join([*start, *words])}")
+            raise
+
     def after_fit(self) -> None:
         """Test the checkpoint that validation chose, and say where it is."""
         trainer = self.trainer
@@ -225,6 +259,8 @@ class RLCLI(LightningCLI):
         if self.datamodule.evaluates("test"):
             (self.result,) = trainer.test(self.model, self.datamodule, ckpt_path=path, verbose=False)
             lines = list(_summary(self.result, self.datamodule.settings.test_episodes))
+            for name, limit in self.model.extensions.limits().items():
+                lines.append(f"Test {name}: {self.result[f'test/{name}']:.3g} (limit: {limit:g})")
         if trainer.is_global_zero:
             print(*lines, *([f"Checkpoint: {path}"] if path else []), sep="\n")
 

@@ -146,11 +146,9 @@ def _read(agent: "RLModule", observation: Any, mask: Any, state: Any, *, batch: 
     layout, inputs = Layout(spec, floats=like.dtype), {}
     observation = _numbered(observation, spec, ("observation",)) if spec.categories else observation
     try:
-        values = (read := Reader(layout, batch))(observation, {spec.action_mask or "": mask})
+        values = Reader(layout, batch)(observation, {spec.action_mask or "": mask})
     except Fault as fault:
         raise fault.placed("", "The caller") from fault.__cause__
-    for notice in read.notices:
-        warnings.warn(str(notice.placed("", "The caller")), stacklevel=1)
     for key, (_, dtype) in layout.inputs().items():
         value = values[key] if isinstance(values[key], Tensor) else torch.from_numpy(np.array(values[key]))
         inputs[key] = (value if batch else value[None]).to(dtype).to(like.device)

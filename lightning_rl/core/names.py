@@ -17,6 +17,7 @@ from typing import Any, Protocol, TypeAlias
 import numpy as np
 
 import lightning_rl
+from lightning_rl.core import credentials
 from lightning_rl.errors import ConfigError, suggestion
 
 #: Where a bare name such as `Tanh` is looked for. These and their submodules may be imported.
@@ -55,6 +56,17 @@ def allow_only(typed: Iterable[str]) -> None:
     _typed.update(typed)
 
 
+def allowed_modules(*classes: type) -> list[str]:
+    """The user's own modules that are allowed, or that hold an allowed name or one of `classes`."""
+    holding = {name.rpartition(":")[0] or name.rpartition(".")[0] for name in _typed}
+    holding |= {cls.__module__ for cls in classes} - {"__main__"}
+    return sorted(m for m in {*_modules, *holding} if m in sys.modules and not _is_library(m))
+
+
+def _is_library(module: str) -> bool:
+    return any(f"{module}.".startswith(f"{library}.") for library in LIBRARIES)
+
+
 def is_allowed(name: str) -> bool:
     """Whether the user has named this."""
     return name in _typed
@@ -64,8 +76,7 @@ def load_module(argument: str, module: str, *, named: bool = False) -> Any:
     """Return a module that is imported already, is one of `LIBRARIES`, or was named by the user."""
     if module in sys.modules:
         return sys.modules[module]
-    ours = any(f"{module}.".startswith(f"{library}.") for library in LIBRARIES)
-    if not (named or (ours and "__" not in module)):
+    if not (named or (_is_library(module) and "__" not in module)):
         raise ConfigError(
             f"{argument} names the module {module}, which is not imported. If you trust it, "
             f"import it first (command line: --import {module})."
@@ -109,8 +120,8 @@ def resolve_component(argument: str, component: Component, kinds: Kinds) -> Call
         return resolve(argument, component, kinds)
     if callable(component):
         return component
-    if isinstance(component, Mapping) and isinstance(component.get("class"), str):
-        found, arguments = resolve(argument, component["class"], kinds), _arguments(component)
+    if isinstance(component, Mapping) and "class" in component:
+        found, arguments = resolve_component(argument, component["class"], kinds), _arguments(component)
         try:
             inspect.signature(found).bind_partial(**arguments)
         except TypeError as error:
@@ -201,13 +212,13 @@ def revive(argument: str, value: Any, kinds: Kinds) -> Any:
     if isinstance(value, (list, tuple)):
         return type(value)(revive(argument, item, kinds) for item in value)
     if not isinstance(value, dict):
-        return value
+        return credentials.reveal(value, argument)
     if is_unstored(value):
         raise ConfigError(
             f"{argument} was {value['unstored']}, which a checkpoint cannot store. Pass it again."
         )
     if not _is_object(value):
-        return {key: revive(argument, item, kinds) for key, item in value.items() if key != _LITERAL}
+        return {k: revive(f"{argument}.{k}", item, kinds) for k, item in value.items() if k != _LITERAL}
     found = resolve(argument, value["class"], Storable if value["as"] == "instance" else kinds)
     arguments = {key: revive(argument, item, kinds) for key, item in _arguments(value).items()}
     if value["as"] == "instance":
@@ -254,13 +265,12 @@ class RecordsArguments:
         return plain({name: describe(value) for name, value in found.items()})
 
     def sets(self, name: str) -> bool:
-        """Whether the outermost constructor was given this argument, and not its default."""
-        return name in self.arguments and not self.is_default(name, self.arguments[name])
+        """Whether the outermost constructor was given this argument, even at its default value."""
+        return name in self.arguments
 
-    def is_default(self, name: str, value: Any) -> bool:
+    @classmethod
+    def is_default(cls, name: str, value: Any) -> bool:
         """Whether a value is the default of the outermost constructor that has this argument."""
-        signatures = (
-            inspect.signature(vars(c)["__init__"]) for c in type(self).__mro__ if "__init__" in vars(c)
-        )
-        default = next(s.parameters[name].default for s in signatures if name in s.parameters)
-        return bool(plain(describe(value)) == plain(describe(default)))
+        signatures = (inspect.signature(vars(c)["__init__"]) for c in cls.__mro__ if "__init__" in vars(c))
+        defaults = [s.parameters[name].default for s in signatures if name in s.parameters]
+        return bool(defaults) and plain(describe(value)) == plain(describe(defaults[0]))

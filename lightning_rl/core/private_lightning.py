@@ -9,6 +9,7 @@ from typing import Any
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint, StochasticWeightAveraging
 from lightning.pytorch.core import optimizer as parsing
+from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.trainer import call
 
 #: Lightning sets this attribute of a module twenty times a batch.
@@ -23,6 +24,11 @@ configure_model = call._call_configure_model
 def has_trainer(module: LightningModule) -> bool:
     """Whether a module is attached to a Trainer. Reading `trainer` would raise if it is not."""
     return module._trainer is not None
+
+
+def has_begun(logger: CSVLogger) -> bool:
+    """Whether a logger has opened its folder."""
+    return logger._experiment is not None
 
 
 def count_step(trainer: Trainer) -> None:

@@ -85,11 +85,11 @@ def open_dataset(
     parts, observations = [], ObservationCheck(layout.spec, floats)
     for number, episode in enumerate(episodes):
         try:
-            fields, found = _transitions(episode, layout)
+            fields = _transitions(episode, layout)
             chunk = {key: value[None] for key, value in fields.items()}
             check_chunk(chunk)
             _check_actions(fields, layout.spec)
-            for notice in (*found, *observations(chunk)):
+            for notice in observations(chunk):
                 notices.tell(_placed(notice, number))
         except Fault as fault:
             raise _placed(fault, number) from fault.__cause__
@@ -122,8 +122,8 @@ def _placed(fault: Fault, episode: int) -> Fault:
     return fault.placed(f"in episode {episode}{step}", "The dataset")
 
 
-def _transitions(episode: Any, layout: Layout) -> tuple[Fields, list[Fault]]:
-    """An episode's `[steps, ...]` rows, and the notices about them."""
+def _transitions(episode: Any, layout: Layout) -> Fields:
+    """An episode's `[steps, ...]` rows."""
     for name in ("observations", "actions", "rewards", "terminations", "truncations"):
         if not hasattr(episode, name):
             raise Fault(f"a {type(episode).__name__} without the attribute {name}")
@@ -135,10 +135,6 @@ def _transitions(episode: Any, layout: Layout) -> tuple[Fields, list[Fault]]:
     for key, path, leaf in layout.spec.action.leaves(("action",)):
         dtype = np.dtype(np.float64 if leaf.is_box else np.int64)
         values[key] = read.conform(key, pick(episode.actions, path), (steps, *leaf.shape), dtype)
-    if read.notices:  # An action that had to be rounded is not the one that was taken.
-        fault = read.notices[0]
-        fault.advice = "Correct the value, or use a Box space."
-        raise fault
     ends = {TERMINATED: episode.terminations, TRUNCATED: episode.truncations}
     columns = {key: read.flag(key[-1], column) for key, column in ends.items()}
     columns |= {
@@ -153,7 +149,7 @@ def _transitions(episode: Any, layout: Layout) -> tuple[Fields, list[Fault]]:
         values[key] = read.conform(key[-1:], column, (steps, 1), np.dtype(np.float64))
     fields = {key: torch.from_numpy(np.array(value)).to(shapes[key][1]) for key, value in values.items()}
     mark_truncated(fields, slice(-1, None))
-    return fields, states.notices + read.notices
+    return fields
 
 
 def _check_actions(rows: Fields, spec: EnvSpec) -> None:

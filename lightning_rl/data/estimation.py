@@ -93,8 +93,8 @@ class Estimator:
         parts = zip(places.T, leaf.choices, strict=True)
         return torch.cat([_codes(n)[at % n] * (at == at % n)[:, None] for at, n in parts], 1)
 
-    def __call__(self, policy: Callable[[Fields], Fields]) -> dict[str, float]:
-        """The metrics of a policy, which maps `[rows, ...]` inputs to actions."""
+    def __call__(self, policy: Callable[[Fields], Fields]) -> tuple[dict[str, float], np.ndarray]:
+        """The metrics of a policy that maps `[rows, ...]` inputs to actions, and a term for each episode."""
 
         def acted(fields: Fields, prefix: Key = ()) -> Tensor:
             inputs = {key: fields[(*prefix, *key)] for key in self._inputs}
@@ -108,7 +108,7 @@ class Estimator:
             "estimated_return_low": value - margin(terms),
             "estimated_return_high": value + margin(terms),
         }
-        return found | {"unsupported": unsupported}
+        return found | {"unsupported": unsupported}, terms - terms.mean() + value
 
     def _by_point(self, values: Tensor) -> Tensor:
         return values.new_zeros(len(self._points)).index_add_(0, self._point, values)

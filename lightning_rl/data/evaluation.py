@@ -35,6 +35,19 @@ from lightning_rl.networks.modes import Mode
 _DOUBTFUL = 0.1
 
 
+@dataclasses.dataclass
+class Evaluation:
+    """The result of `val` or `test`, the same on every rank.
+
+    Attributes:
+        metrics: What to log.
+        episodes: For those of the metrics that are means: each episode's value.
+    """
+
+    metrics: dict[str, float] = dataclasses.field(default_factory=dict)
+    episodes: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
+
+
 class Evaluator:
     """Has the envs and estimators of one stage of a Trainer, each made when it is first needed.
 
@@ -51,44 +64,45 @@ class Evaluator:
     def __call__(
         self,
         stage: str,
-        episodes: int,
+        episodes: range,
         agent: AgentView,
         settings: DataConfig,
         ranks: Ranks,
         training: Pipeline | None,
-    ) -> dict[str, float]:
-        """The metrics of `val` or `test`, the same on every rank.
+    ) -> Evaluation:
+        """Play the episodes of `val` or `test` that have these numbers, and make any estimate.
 
         Episode `i` of a stage always has the same seed, and no generator of training is touched.
         """
-        seats = self._origin.seats
+        seats, own = self._origin.seats, slice(ranks.rank, None, ranks.size)
         # A seed's remainder chooses the seat.
-        seeds = [
-            derive(settings.seed, stage, i) // seats * seats + i % seats
-            for i in range(ranks.rank, episodes, ranks.size)
-        ]
-        names, played = column_names(settings.info_keys, settings.info_metrics), {}
-        most = min(settings.num_envs, math.ceil(max(settings.val_episodes, episodes) / ranks.size))
+        seeds = [derive(settings.seed, stage, i) // seats * seats + i % seats for i in episodes[own]]
+        # A score may need what only training has loaded.
+        criteria = [c for c in agent.criteria if c.limit is not None or training]
+        names = [*column_names(settings.info_keys, settings.info_metrics), *(c.name for c in criteria)]
+        notices, played = self._origin.notices, {}
+        most = min(settings.num_envs, math.ceil(max(settings.val_episodes, len(episodes)) / ranks.size))
         # An env that training goes on with must not be left holding inference tensors.
         with torch.inference_mode(False), torch.no_grad():
             for name, factory in self._origin.factories(stage).items():
-                with isolated(derive(settings.seed, stage), agent.device):
+                with isolated(derive(settings.seed, stage) + episodes.start, agent.device):
                     envs = self._open(factory, most, agent, settings, training)
                     acting = acting_for(envs, agent.policy_for(envs.layout.spec), agent, settings)
-                    results = np.zeros((episodes, len(names)))
+                    results = np.zeros((len(episodes), len(names)))
                     with _judging(envs):
-                        own = play(envs, acting, seeds, settings.eval_max_steps, self._origin.notices)
-                    results[ranks.rank :: ranks.size] = own
+                        results[own] = play(envs, acting, seeds, settings.eval_max_steps, notices, criteria)
                     if training and self._shares(envs, training):
                         training.restart()
                 played[name] = ranks.stack(torch.from_numpy(results)).sum(0).numpy()
-            metrics = self._estimate(stage, agent) if stage in self._origin.held_out else {}
+            found = self._estimate(stage, agent) if stage in self._origin.held_out else Evaluation()
         if played and "" not in played:
             played[""] = np.stack(list(played.values())).mean(0)
         for name, results in played.items():
-            found = _means(results, names, interval=stage == "test")
-            metrics |= {f"{name}/{key}" if name else key: value for key, value in found.items()}
-        return metrics
+            prefix = f"{name}/" if name else ""
+            means = _means(results, names, interval=stage == "test")
+            found.metrics |= {prefix + key: value for key, value in means.items()}
+            found.episodes |= {prefix + key: column for key, column in zip(names, results.T, strict=True)}
+        return found
 
     def _open(
         self,
@@ -129,7 +143,7 @@ class Evaluator:
             )
         return shares
 
-    def _estimate(self, stage: str, agent: AgentView) -> dict[str, float]:
+    def _estimate(self, stage: str, agent: AgentView) -> Evaluation:
         origin, policy = self._origin, agent.policy
         if stage not in self._estimators:
             self._estimators[stage] = Estimator(origin.held_out[stage], origin.horizon)
@@ -143,12 +157,12 @@ class Evaluator:
                 {k: v.cpu() for k, v in chosen.items()}
             )
 
-        metrics = self._estimators[stage](act)
+        metrics, terms = self._estimators[stage](act)
         if stage == "test" and metrics["unsupported"] > _DOUBTFUL:
             what = f"nothing like the policy's state and action in {metrics['unsupported']:.0%} of its steps"
             advice = "The policy leaves the data there, so estimated_return may be far outside its interval."
             origin.notices.tell(Fault(what, advice, ("unsupported", what)).placed("", "The held-out log"))
-        return metrics
+        return Evaluation(metrics, {"estimated_return": terms})
 
 
 @contextlib.contextmanager

@@ -9,19 +9,23 @@ from typing import Any
 import torch
 from gymnasium.vector import VectorEnv
 
+from lightning_rl.core import credentials, names
 from lightning_rl.data.columns import check_columns, given_space
 from lightning_rl.data.config import DataConfig
 from lightning_rl.data.dataset import open_dataset
+from lightning_rl.data.split import split
+from lightning_rl.data.tables import listing
 from lightning_rl.data.transitions import Transitions
 from lightning_rl.envs.factory import EnvFactory
-from lightning_rl.envs.faults import Fault, Notices
+from lightning_rl.envs.faults import Notices
 from lightning_rl.envs.team import TeamEnv, Wanted
-from lightning_rl.envs.wrappers import normalizes_observations
+from lightning_rl.envs.wrappers import time_limit
 from lightning_rl.errors import ConfigError, check_range, suggestion
 from lightning_rl.needs import Needs
 from lightning_rl.specs import EnvSpec
 
 _HELD_OUT = 0.3
+_REPLAY_LIMIT = 100_000
 _REPLACEABLE = ("env", "env_kwargs", "wrappers", "vectorize", "players", "opponent")
 #: The arguments that mean something only with an env or only with a dataset, and their values if unset.
 _FOR_ENVS = {
@@ -46,8 +50,10 @@ class Origin:
         factory: Makes the env that trains, if there is one.
         first: Between `open_env` and `release`: one env from it, unless a collector has taken that over.
         spec: The spaces.
-        training: The dataset's transitions to learn from, from `read` until a pipeline has them.
+        rows: The dataset's transitions, from `read` until a pipeline has them.
+        training: Those to learn from.
         held_out: Its episodes for `val` and for `test`.
+        record: Which episodes are on which side, for the agent to keep.
         horizon: The steps of its longest episode.
         seats: The number of seats that evaluation takes in turn.
     """
@@ -73,10 +79,15 @@ class Origin:
         self.share = check_range(
             "held_out", default if given["held_out"] is None else given["held_out"], 0, 1
         )
+        self._has_share = given["held_out"] is not None
         self._wants_sharing, self.notices = given["share_env"], Notices()
+        for_env = names.describe({name: given[name] for name in ("env", "env_kwargs", "wrappers")})
+        self._logs_in = bool(credentials.variables(credentials.hide(for_env)))
         self.first: Any = None
+        self.rows: Transitions | None = None
         self.training: Transitions | None = None
         self.held_out: dict[str, Transitions] = {}
+        self.record: dict[str, Any] = {}
         self.horizon = 0
         self._metrics: dict[str, str] = {}
         self.seats = 1
@@ -157,10 +168,6 @@ class Origin:
             unfit = {"dataset": self.dataset is not None, "compact_images": settings.compact_images}
             for name in (name for name, used in unfit.items() if used):
                 raise ConfigError(f"{name} does not apply to an env with several agents.")
-        if normalizes_observations(self.first):
-            what = "observations through NormalizeObservation, whose statistics each copy keeps for itself"
-            advice = "Evaluation, act and export will lack them. Use the agent's normalize_observations."
-            self.notices.tell(Fault(what, advice, "NormalizeObservation"))
         is_vector = isinstance(self.first, VectorEnv)
         if is_vector and settings.num_envs not in (1, self.first.num_envs):
             raise ConfigError(
@@ -176,26 +183,39 @@ class Origin:
         return int(self.first.num_envs if is_vector else settings.num_envs)
 
     def fitted(self, given: DataConfig) -> DataConfig:
-        """The settings with the env's own metrics, and with as many episodes for each seat."""
+        """The settings with the env's own metrics and limits, and with as many episodes for each seat."""
         val, test = (
             math.ceil(n / self.seats) * self.seats for n in (given.val_episodes, given.test_episodes)
         )
         metrics = given.info_metrics | self._metrics
-        return dataclasses.replace(given, info_metrics=metrics, val_episodes=val, test_episodes=test)
+        if given.env_replay_limit is None:
+            may_be_real = self.is_shared or self._logs_in
+            given = dataclasses.replace(given, env_replay_limit=0 if may_be_real else _REPLAY_LIMIT)
+        steps = given.eval_max_steps or max(10_000, time_limit(self.first))
+        return dataclasses.replace(
+            given, info_metrics=metrics, val_episodes=val, test_episodes=test, eval_max_steps=steps
+        )
 
     def read(self, spec: EnvSpec | None, floats: torch.dtype, info_keys: tuple[str, ...]) -> None:
-        """Read the dataset and divide it. Without an env, `spec` may give spaces that are unset."""
-        known = vars(self.spec) if self.factory else (vars(spec) if spec else {}) | self.spaces
-        self.training, self.held_out = None, {}
-        rows = open_dataset(self.dataset, self._columns, known, floats, info_keys, self.notices)
-        if self.factory and rows.layout.spec.action_mask != self.spec.action_mask:
+        """Read the dataset, into the spaces of `spec` or else the env's, as far as there are any."""
+        spec = spec or (self.spec if self.factory else None)
+        known = (vars(spec) if spec else {}) | self.spaces
+        self.rows, self.training, self.held_out = None, None, {}
+        self.rows = open_dataset(self.dataset, self._columns, known, floats, info_keys, self.notices)
+        if self.factory and self.rows.layout.spec.action_mask != self.spec.action_mask:
             raise ConfigError("columns has an action_mask, so action_mask must name the env's.")
-        self.spec, self.horizon = rows.layout.spec, int(rows.lengths().max())
-        if self.share:
-            if any(leaf.is_image for leaf in self.spec.observations.values()):
-                raise ConfigError("held_out: a return cannot be estimated from images. Set held_out=0.")
-            rows, self.held_out["val"], self.held_out["test"] = rows.split(self.share)
-        self.training = rows.learnable()
+        self.spec, self.horizon = self.rows.layout.spec, int(self.rows.lengths().max())
+
+    def divide(self, record: dict[str, Any], *, resumes: bool = False) -> None:
+        """Hold episodes out, in keeping with an agent's `record`. A run that `resumes` keeps its share."""
+        assert self.rows is not None
+        if resumes and not self._has_share:
+            self.share = record.get("share", self.share)
+        if self.share and any(leaf.is_image for leaf in self.spec.observations.values()):
+            raise ConfigError("held_out: a return cannot be estimated from images. Set held_out=0.")
+        (training, val, test), self.record = split(self.rows, self.share, record)
+        self.training = training.learnable()
+        self.held_out = {"val": val, "test": test} if self.share else {}
 
     def summary(self) -> str:
         """What `read` has found."""
@@ -204,7 +224,7 @@ class Origin:
             f"{len(rows.lengths()):,} episodes held out for {name}" for name, rows in self.held_out.items()
         ]
         parts += [f"observation {self.spec.observation}", f"action {self.spec.action}"]
-        parts += [f"{name} counts {labels} from 0" for name, labels in self.spec.categories.items()]
+        parts += [f"{name} counts {listing(texts)} from 0" for name, texts in self.spec.categories.items()]
         return "; ".join(parts)
 
     def check_others(self, spec: EnvSpec, stages: tuple[str, ...], num_envs: int) -> None:

@@ -48,8 +48,6 @@ class Transitions:
             following = rows + ~(fields[TERMINATED][..., 0] | self.dangling[rows])
             fields |= {("next", *key): self.columns[key][following] for key in self.layout.inputs()}
             mark_truncated(fields, self.dangling[following])
-        for name in self.layout.info_keys:
-            fields.setdefault(("next", "info", name), torch.zeros_like(fields[REWARD]))
         return fields
 
     def learnable(self) -> "Transitions":
@@ -65,23 +63,6 @@ class Transitions:
     def lengths(self) -> np.ndarray:
         """The rows of each episode."""
         return np.diff(np.flatnonzero(self.column(DONE).numpy()), prepend=-1)
-
-    def split(self, share: float) -> tuple["Transitions", "Transitions", "Transitions"]:
-        """Episodes to train, validate and test on. They are the same in every run, whatever its seed."""
-        lengths = self.lengths()
-        each = round(len(lengths) * share / 2)
-        if each < 2 or 2 * each >= len(lengths):
-            raise ConfigError(
-                f"held_out={share:g} of the dataset's {len(lengths)} episodes must give two each to validate "
-                "and to test, and leave one to train on. Change it, cut the log into more episodes, or set "
-                "held_out=0 to go without an estimate."
-            )
-        parts = np.zeros(len(lengths), np.int8)
-        chosen = np.random.RandomState(0).permutation(len(lengths))  # NumPy keeps this stream fixed.
-        parts[chosen[:each]], parts[chosen[each : 2 * each]] = 1, 2
-        by_row = torch.from_numpy(parts.repeat(lengths))
-        train, val, test = (dataclasses.replace(self, index=self.index[by_row == part]) for part in range(3))
-        return train, val, test
 
     def fingerprint(self) -> list[int]:
         """Tells these rows from others."""

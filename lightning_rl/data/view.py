@@ -8,7 +8,7 @@ from tensordict import TensorDict
 
 from lightning_rl.core.ranks import Ranks
 from lightning_rl.core.slots import RoleView
-from lightning_rl.needs import Needs
+from lightning_rl.needs import Criterion, Needs
 from lightning_rl.networks.policy import Policy
 from lightning_rl.networks.team_policy import AnyPolicy, TeamPolicy
 from lightning_rl.specs import EnvSpec
@@ -31,6 +31,7 @@ class AgentView:
         is_small: See the function.
         frames: The frames that it has been trained for.
         is_warm: Whether its policy is to act during warm-up.
+        criteria: What its evaluation episodes are measured by, beside the return.
         roles: With several agents: a view of each role, by what it sees.
     """
 
@@ -43,6 +44,7 @@ class AgentView:
     is_small: bool
     frames: int
     is_warm: bool
+    criteria: Sequence[Criterion] = ()
     roles: Mapping[RoleView, "AgentView"] = dataclasses.field(default_factory=dict)
 
     def policy_for(self, spec: EnvSpec, *, with_rivals: bool = False) -> AnyPolicy:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 
+from lightning_rl.core import credentials
 from lightning_rl.envs.wrappers import layers
 from lightning_rl.errors import ConfigError, suggestion
 
@@ -55,11 +56,13 @@ class CallLog:
 
     def state_dict(self) -> list[Any]:
         """Each call, after the number of steps since it."""
-        return [(self.steps - step, *call) for step, call in self.made]
+        hidden = ((step, name, credentials.hide(given, "call", name)) for step, (name, *given) in self.made)
+        return [(self.steps - step, name, *given) for step, name, given in hidden]
 
     def load_state_dict(self, state: list[Any]) -> None:
         """Undo `state_dict`."""
-        self.made, self.steps = [(-since, Call(*call)) for since, *call in state], 0
+        calls = credentials.reveal([call for _, *call in state], "call_envs: an argument")
+        self.made, self.steps = [(-old[0], Call(*call)) for old, call in zip(state, calls, strict=True)], 0
 
     def replayer(self, env: Any) -> Callable[[int], None]:
         """A function that gives `env`, once each, the calls that were made at least so many steps ago."""

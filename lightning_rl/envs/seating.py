@@ -69,6 +69,8 @@ class Seating:
         self._roles = {str(role): agents for role, agents in (agent_roles or {}).items()}
         self._players = {str(n): Player(f"players.{n}", player) for n, player in (players or {}).items()}
         self._opponent = None if opponent is None else Player("opponent", opponent)
+        #: Whether the agents share their rewards, once an env has been tried.
+        self.is_cooperative: bool | None = None
         self._is_on = None if self_play is None else self_play is not False
         self._self_play = SelfPlay.of(self_play if isinstance(self_play, Mapping) else {})
 
@@ -87,10 +89,17 @@ class Seating:
         for name in ["self_play"] * bool(self._is_on) + ["opponent"] * bool(self._opponent):
             if len(learners) < 2:
                 raise ConfigError(f"{name} needs two agents that learn, and only {learners[0]} does.")
-        is_on = turn_based and len(learners) > 1 if self._is_on is None else self._is_on
+        has_rivals = turn_based and len(learners) > 1 and not self.is_cooperative
+        is_on = has_rivals if self._is_on is None else self._is_on
         roles = {role_of[a]: tuple(b for b in learners if role_of[b] == role_of[a]) for a in learners}
-        opponent = self._opponent or (Player("opponent", "random") if is_on else None)
+        opponent = self._opponent or (
+            Player("opponent", "random") if is_on and not self.is_cooperative else None
+        )
         return Seats(roles, players, self._self_play if is_on else None, opponent)
+
+    def assumes_rivals(self, seats: Seats) -> bool:
+        """Whether `seats` have an opponent that nobody asked for, in a game that has not been tried."""
+        return bool(seats.opponent and not self._opponent and self.is_cooperative is None)
 
     def _role_of(self, agents: Sequence[Any]) -> dict[Any, str]:
         by_name = {str(agent): agent for agent in agents}

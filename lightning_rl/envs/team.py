@@ -1,5 +1,6 @@
 """A PettingZoo env as one Gymnasium env, whose rows `core.slots` describes."""
 
+import contextlib
 import dataclasses
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -18,9 +19,12 @@ from lightning_rl.envs.players import Player, Situation
 from lightning_rl.envs.reading import Reader, number
 from lightning_rl.envs.seating import Seating
 from lightning_rl.envs.team_spaces import mask_key, state_reader, team_spec
+from lightning_rl.errors import RLError
 
 #: How many steps fixed players may take in a row.
 _PATIENCE = 100_000
+#: How many random turns may show that a game is cooperative.
+_TRIAL = 2000
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,6 +66,11 @@ class TeamEnv(gym.Env[Any, Any]):
         team = team_spec(game, self.seats, mask, self._state() if self._state else None)
         self.env_spec = slots.joint_spec(team, len(wanted.stored))
         self._mask_keys = {agent: mask_key(game, (agent,), mask) for agent in game.agents}
+        if game.turn_based and seating.assumes_rivals(self.seats):
+            seating.is_cooperative = False
+            with contextlib.suppress(RLError):  # The run will meet that fault too, and say where.
+                seating.is_cooperative = self._shares_rewards()
+            self.seats = seating(game.agents, game.turn_based)
         self._slots = {agent: (role, i) for role, own in team.agents.items() for i, agent in enumerate(own)}
         self._readers = {role: Reader(Layout(spec)) for role, spec in team.specs.items()}
         self._specs, self._is_judged = team.specs, False
@@ -72,6 +81,25 @@ class TeamEnv(gym.Env[Any, Any]):
             self._blank[key[1:]] = first.astype(np.float64 if floats else leaf.dtype)
         self._arrays = {key: value.copy() for key, value in self._blank.items()}
         self._observation = self.env_spec.observation.assemble((), lambda key, _: self._arrays[key])
+
+    def _shares_rewards(self) -> bool:
+        """Whether random play has rewards, and ends with the same return for all who learn every time."""
+        super().reset(seed=0)
+        player, is_paid, turns_left = Player("A trial", "random"), False, _TRIAL
+        learners = [agent for agents in self.seats.roles.values() for agent in agents]
+        self._states: dict[Any, dict[str, Any]] = {agent: {} for agent in self._game.agents}
+        while turns_left > 0:
+            turns, rewards = self._game.reset(int(self.np_random.integers(2**31))), []
+            while (turns_left := turns_left - 1) > 0:
+                rewards += [(turn.agent, turn.reward) for turn in turns]
+                if not (actions := {t.agent: self._ask(player, t) for t in turns if not t.done}):
+                    returns = [sum(r for who, r in rewards if who == agent) for agent in learners]
+                    if not np.allclose(returns, returns[0]):
+                        return False
+                    is_paid |= any(reward for _, reward in rewards)
+                    break
+                turns = self._game.step(actions)
+        return is_paid
 
     def judge(self, is_on: bool) -> None:
         """From the next reset on, seat any opponent and no past self. A seed picks the learner's seat."""
@@ -96,7 +124,7 @@ class TeamEnv(gym.Env[Any, Any]):
         for key, blank in self._blank.items():
             self._arrays[key][...] = blank
         self._returns = {agent: 0.0 for agent in agents if agent not in self._players}
-        self._states: dict[Any, dict[str, Any]] = {agent: {} for agent in self._game.agents}
+        self._states = {agent: {} for agent in self._game.agents}
         self._moved: set[Any] = set()
         self._begin_step()
         self._run(self._game.reset(int(rng.integers(2**31))))

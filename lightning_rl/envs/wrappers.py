@@ -65,7 +65,7 @@ def simulators(env: Any) -> list[Any]:
     return [layer for layer in layers(env) if not isinstance(layer, _WRAPPERS)]
 
 
-def normalizes_observations(env: Any) -> bool:
+def _normalizes_observations(env: Any) -> bool:
     """Whether a wrapper is moving statistics of observations, which each copy of the env has for itself."""
     kinds = (wrappers.NormalizeObservation, wrappers.vector.NormalizeObservation)
     return any(
@@ -87,7 +87,7 @@ def check_normalizers(env: Any) -> None:
             "NormalizeReward within an AsyncVectorEnv would scale val/return and test/return. Leave it out, "
             "and set the agent's normalize_rewards."
         )
-    if normalizes_observations(env):
+    if _normalizes_observations(env):
         raise ConfigError(
             "NormalizeObservation keeps statistics that evaluation, act and export would lack. Leave it out "
             "and set the agent's normalize_observations, or freeze it with update_running_mean=False."

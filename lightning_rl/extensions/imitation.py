@@ -1,5 +1,6 @@
 """Rewards from a discriminator, as in GAIL (Ho and Ermon, 2016) and AMP (Peng et al., 2021)."""
 
+import math
 import os
 from collections.abc import Sequence
 from typing import Any
@@ -10,6 +11,7 @@ from tensordict import TensorDict
 from torch import Tensor
 
 from lightning_rl import (
+    Criterion,
     Extension,
     Loss,
     Networks,
@@ -20,11 +22,15 @@ from lightning_rl import (
     weighted_mean,
 )
 
+#: How many rows of an episode, and of the dataset, are compared to score that episode.
+_COMPARED = 1000
+
 
 class Imitation(Extension):
     """Rewards the agent for transitions that a discriminator takes for a dataset's: -log(1 - D).
 
-    That reward is positive, so it also pays for staying alive.
+    That reward is positive, so it also pays for staying alive. The discriminator keeps changing, so best.ckpt
+    is chosen by `score`, which does without it.
 
     Args:
         dataset: The expert's episodes, in the forms that `RLDataModule` takes. Only training reads it.
@@ -72,11 +78,46 @@ class Imitation(Extension):
             raise self.refusal(
                 "was given episodes from Python, which a checkpoint cannot store. Pass it again"
             )
+        before = [*self.agent.extensions][: [*self.agent.extensions].index(self)]
+        if not self.env_reward and any(type(part).reward is not Extension.reward for part in before):
+            raise self.refusal("would discard the rewards of the extensions before it. Put it first")
         like = next(self.discriminator.parameters())
         self.expert = read_dataset(self.dataset, self.spec, like.dtype, self.columns).to(like.device)
 
     def reward(self, rows: TensorDict) -> Tensor:
         return F.softplus(self.discriminator(rows)) + self.env_reward * rows["next", "reward"]
+
+    def criteria(self) -> list[Criterion]:
+        return [Criterion("score", self.score)]
+
+    def score(self, episode: TensorDict) -> float:
+        """How near an episode's rows are to the expert's and theirs to its, plus any share of its return.
+
+        A perfect match gets what an episode of the expert's would from a discriminator that cannot tell.
+        """
+        theirs, ours = self._points(self.expert), self._points(episode)
+        spread = theirs.std(0, correction=0)
+        spread = torch.where(spread > 0, spread, 1) * len(spread) ** 0.5
+        apart = torch.cdist(ours / spread, theirs / spread)
+        distance = (apart.amin(0).mean() + apart.amin(1).mean()).item() / 2
+        length = len(self.expert) / self.expert["next", "done"].sum().item()
+        return (
+            length * math.log(2) / (1 + distance) + self.env_reward * episode["next", "reward"].sum().item()
+        )
+
+    def _points(self, rows: TensorDict) -> Tensor:
+        """`[rows, numbers]`: what is judged of evenly spaced raw rows."""
+        rows = rows[:: math.ceil(len(rows) / _COMPARED)].cpu()
+        keys = [
+            key
+            for key in self.spec.observations
+            if not self.keys
+            or any(f"{'.'.join(key[1:] or key)}.".startswith(f"{name}.") for name in self.keys)
+        ]
+        parts = [rows[key] for key in keys] + [rows[("next", *key)] for key in keys if not self.actions]
+        for key, leaf in self.spec.actions.items() if self.actions else ():
+            parts.append(rows[key].double().clamp(*map(torch.from_numpy, leaf.bounds())))
+        return torch.cat([part.reshape(len(rows), -1).float() for part in parts], 1)
 
     def objectives(self, objectives: Sequence[Objective]) -> list[Objective]:
         return [*objectives, Objective(self.name, self.loss, [self.discriminator], lr=self.lr)]

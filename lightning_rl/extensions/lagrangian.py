@@ -7,7 +7,7 @@ import torch
 from tensordict import TensorDict
 from torch import Tensor
 
-from lightning_rl import Cycle, Extension, Needs, Postproc, check_range
+from lightning_rl import Criterion, Cycle, Extension, Needs, Postproc, check_range
 
 #: The running cost covers about this many episodes.
 _EPISODES = 5
@@ -18,6 +18,7 @@ class Lagrangian(Extension):
 
     With excess = (recent cost of training episodes - limit) / limit, kept within [-1, 1], the multiplier
     is `gain * excess` plus the sum of `rate * excess` over each thousand frames, and never negative.
+    Open episodes count once they have cost twice as much as both. best.ckpt keeps to the limit in validation.
 
     Args:
         cost: The `info` key of a step's cost.
@@ -55,15 +56,25 @@ class Lagrangian(Extension):
         )
 
     def on_cycle_end(self, cycle: Cycle) -> None:
-        total, count = self.ranks.stack(self.episodes.ended).sum(0).tolist()
+        own = torch.cat([self.episodes.ended, self.episodes.open.mean()[None] / self.ranks.size])
+        total, count, so_far = self.ranks.stack(own).sum(0).tolist()
         self.episodes.ended.zero_()
         if count:
             old = (1 - 1 / _EPISODES) ** count if self.episode_cost is not None else 0
             self.episode_cost = old * (self.episode_cost or 0) + (1 - old) * total / count
-        if self.episode_cost is not None:
-            excess = min(max((self.episode_cost - self.limit) / (self.limit or 1), -1), 1)
+        cost = self.episode_cost
+        if so_far > 2 * max(self.limit, cost or 0):  # Such episodes may never end.
+            cost = so_far
+        if cost is not None:
+            excess = min(max((cost - self.limit) / (self.limit or 1), -1), 1)
             self.integral = max(self.integral + self.rate * excess * cycle.new_frames / 1000, 0)
             self.multiplier.fill_(max(self.integral + self.gain * excess, 0))
+
+    def criteria(self) -> list[Criterion]:
+        def cost(episode: TensorDict) -> float:
+            return episode["next", "info", self.cost].double().sum().item()
+
+        return [Criterion("cost", cost, self.limit, observes=False)]
 
     def metrics(self) -> dict[str, float]:
         known = {} if self.episode_cost is None else {"episode_cost": self.episode_cost}

@@ -3,9 +3,10 @@
 import dataclasses
 import functools
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor, nn
 
@@ -15,7 +16,7 @@ from lightning_rl.core.ranks import Ranks
 from lightning_rl.errors import ConfigError
 from lightning_rl.extension import Extension
 from lightning_rl.loop.hooks import overrides
-from lightning_rl.needs import Needs
+from lightning_rl.needs import Criterion, Needs
 from lightning_rl.networks.builder import Networks
 from lightning_rl.networks.modes import Mode
 from lightning_rl.networks.policy import Policy
@@ -126,6 +127,21 @@ class Extensions(nn.ModuleList):
             return batch
 
         return transform if relabels or parts else None
+
+    def criteria(self) -> list[Criterion]:
+        """What the extensions judge a policy by, each under the name that it is logged as."""
+        parts = self.having("criteria")
+        return [
+            dataclasses.replace(c, name=f"{part.name}/{c.name}") for part in parts for c in part.criteria()
+        ]
+
+    def limits(self) -> dict[str, float]:
+        """The limits among `criteria`."""
+        return {c.name: c.limit for c in self.criteria() if c.limit is not None}
+
+    def excesses(self, episodes: Mapping[str, np.ndarray]) -> list[np.ndarray]:
+        """For each of `limits`: by how much each episode of an evaluation is over it, beyond rounding."""
+        return [episodes[name] - limit - 1e-6 * abs(limit) for name, limit in self.limits().items()]
 
     def metrics(self) -> dict[str, float]:
         """What the extensions want logged."""

@@ -1,5 +1,6 @@
 """What an agent does at each of the Trainer's hooks, from setting up to saving."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -10,7 +11,7 @@ from tensordict import TensorDict
 from lightning_rl.checkpoint import arguments, changes
 from lightning_rl.checkpoint.format import SECTION, VERSION, pack, unpack, upgrade
 from lightning_rl.checkpoint.weights import LoadsWeights
-from lightning_rl.core import private_lightning
+from lightning_rl.core import credentials, private_lightning
 from lightning_rl.core.overrides import KeepsEssentials, essential
 from lightning_rl.core.seeds import derive, isolated
 from lightning_rl.datamodule import RLDataModule
@@ -20,6 +21,7 @@ from lightning_rl.loop.hooks import overrides
 from lightning_rl.loop.optimization import Optimization
 from lightning_rl.loop.reporting import log_settings
 from lightning_rl.loop.run import TrainingRun, saved_rows
+from lightning_rl.loop.signals import Signals
 from lightning_rl.schedules import Scheduled
 from lightning_rl.specs import EnvSpec
 from lightning_rl.update.graph import require_compiler
@@ -35,6 +37,8 @@ class TrainerHooks(KeepsEssentials, LoadsWeights):
     _saved_run: dict[str, Any] | None = None
     _all_arguments: dict[str, Any]
     _session: sessions.Session | None = None
+    #: Whether it had networks before this fit, which may thus be trained already.
+    came_built = False
     #: What errors call the origin of the spaces.
     _source = "env"
 
@@ -45,9 +49,18 @@ class TrainerHooks(KeepsEssentials, LoadsWeights):
             raise ConfigError("An agent needs an RLDataModule: trainer.fit(agent, data).")
         return data
 
+    @property
+    def hparams_initial(self) -> Any:
+        """What loggers get: the arguments, without credentials."""
+        return credentials.hide(super().hparams_initial, "model")
+
     def _build_from(self, data: RLDataModule) -> None:
         with isolated(derive(data.settings.seed, "weights"), torch.device("cpu")):
             self._source = "env" if data.factory else "dataset, with any observation_space and action_space,"
+            if self._agent.spec is None:
+                self.spec_is_inferred = data.factory is None
+            elif self.spec_is_inferred and data.factory and not self._agent.spec.obstacle(data.spec):
+                return
             self._agent.build_for(data.spec)
             if self._agent.warm_start:
                 self._agent.warm_start.apply(self._agent)
@@ -67,11 +80,10 @@ class TrainerHooks(KeepsEssentials, LoadsWeights):
             return
         refusals.check_callbacks(trainer)
         if stage == "fit":
-            if data.settings.offline:
-                self._agent.extensions.check_offline()
             if self._agent.compiled:
-                require_compiler()
+                require_compiler(trainer.strategy.root_device.type)
             self._agent.frames, self._run, self._resumed, self._saved_run = 0, None, None, None
+            self.came_built = self._agent.spec is not None
             trainer_setup.adapt(trainer, data.resources, validate=data.evaluates("val"))
             self._epochs = trainer_setup.Epochs(trainer, data.settings, data.resources)
             epoch_loop = trainer.fit_loop.epoch_loop
@@ -127,9 +139,12 @@ class TrainerHooks(KeepsEssentials, LoadsWeights):
     @essential
     def on_fit_start(self) -> None:
         assert self._epochs and self._optimization
+        refusals.check_unused(self.trainer)
+        if self._data.factory and self._agent.spec:  # An env takes numbers, whatever a table had before it.
+            self._agent.spec = dataclasses.replace(self._agent.spec, text_columns={})
         self._epochs.release_averaging()
-        sessions.claim_checkpoints(self.trainer, self._data.resources)
         parent = self._resumed[SECTION].get("session") if self._resumed else None
+        sessions.claim_checkpoints(self.trainer, self._data.resources, parent, self._agent.frames)
         self._session = sessions.Session(self.trainer, parent, self._agent.frames)
         if checkpoint := self._resumed:
             self._optimization.align(checkpoint, (self._saved_run or {}).get("optimization"))
@@ -149,11 +164,12 @@ class TrainerHooks(KeepsEssentials, LoadsWeights):
         self._start_run()
 
     def _start_run(self) -> None:
-        assert self._epochs and self._optimization
+        assert self._epochs and self._optimization and self._session
         if self._run:
             return
         pipeline = self._data.open(self._agent, saved_rows(self._saved_run))
-        self._run = TrainingRun(self._agent, self._optimization, pipeline, self._saved_run)
+        signals = Signals(self.trainer, self._session)
+        self._run = TrainingRun(self._agent, self._optimization, pipeline, self._saved_run, signals)
         self._saved_run = None
         self._epochs.estimate(self.trainer.current_epoch, self._agent.frames)
         self.trainer.should_stop |= pipeline.finished
@@ -212,6 +228,10 @@ class TrainerHooks(KeepsEssentials, LoadsWeights):
             "data": arguments.record(data),
         }
         section["agent"]["settings"], section["data"]["settings"] = self._all_arguments, data.all_settings()
+        for entry, part in (("agent", "model"), ("data", "data")):
+            section[entry] |= {
+                k: credentials.hide(section[entry][k], part) for k in ("init_args", "settings")
+            }
         section["session"] = self._session and self._session.name
         section["precision"] = self.trainer.precision
         section["resolved"] = data.resolved_arguments() | {"seed": data.settings.seed}
@@ -221,7 +241,7 @@ class TrainerHooks(KeepsEssentials, LoadsWeights):
             section["run"] = pack(shared) | {"ranks": data.ranks.gather(pack(own))}
             checkpoint |= self._run.scaler_state()
         checkpoint[SECTION] = checkpoint.get(SECTION, {}) | section
-        checkpoint[self.CHECKPOINT_HYPER_PARAMS_KEY] = self._agent.arguments
+        checkpoint[self.CHECKPOINT_HYPER_PARAMS_KEY] = section["agent"]["init_args"]
         checkpoint.pop(data.CHECKPOINT_HYPER_PARAMS_KEY, None)
         trainer_setup.save_averages(self, checkpoint)
         # Layers such as batch norm note their version on the state dictionary, so that one stays.
@@ -241,7 +261,7 @@ class TrainerHooks(KeepsEssentials, LoadsWeights):
         """Keep the run's state for `on_train_start`."""
         section = upgrade(checkpoint)
         budget = (section["data"]["init_args"] | section["data"].get("settings", {})).get("total_frames")
-        self._loading = changes.between(section["agent"], self._all_arguments), budget
+        self._loading = changes.between(section["agent"], self._all_arguments, "model"), budget
         if not private_lightning.has_trainer(self) or self.trainer.state.fn == "predict":
             return
         extra = checkpoint["state_dict"]["_extra_state"]
@@ -249,21 +269,19 @@ class TrainerHooks(KeepsEssentials, LoadsWeights):
             raise ConfigError(
                 "init_from starts a new run, and ckpt_path goes on with another. Give only one."
             )
-        if self.trainer.state.fn != "fit":
-            spec = EnvSpec.from_dict(extra["spec"])
-            if (
-                self._agent.spec
-                and self._agent.spec.difference(spec)
-                and self._data.serves(self._agent, spec)
-            ):
-                self._agent.spec = None  # Loading builds the networks anew.
+        spec, is_inferred = EnvSpec.from_dict(extra["spec"]), extra.get("spec_is_inferred", False)
+        may_differ = self.trainer.state.fn != "fit" or (is_inferred and self._data.factory)
+        differs = self._agent.spec and self._agent.spec.difference(spec)
+        if may_differ and differs and self._data.serves(self._agent, spec, is_inferred):
+            self._agent.spec = None  # Loading builds the networks anew.
+        self._data.divide(extra.get("split", {}), resumes=self.trainer.state.fn == "fit")
         self._data.adopt_seed(section["resolved"]["seed"])
         log_settings(self, self._data, self._data.all_settings())
         if self.trainer.state.fn == "fit":
             self._resumed, self._saved_run = checkpoint, unpack(section.get("run"))
             if self._saved_run:
                 saved = section["data"] | {"init_args": section["data"]["init_args"] | section["resolved"]}
-                changed = changes.between(saved, self._data.all_settings())
+                changed = changes.between(saved, self._data.all_settings(), "data")
                 if section["precision"] != self.trainer.precision:
                     changed["precision"] = section["precision"], self.trainer.precision
                 changes.reconcile(self._saved_run, self._agent, changed)

@@ -3,7 +3,6 @@
 from typing import Any
 
 from lightning.pytorch import Trainer, callbacks, strategies
-from lightning.pytorch.utilities import rank_zero_warn
 
 from lightning_rl.core import private_lightning
 from lightning_rl.errors import ConfigError
@@ -56,7 +55,18 @@ def check_trainer(trainer: Trainer) -> None:
     if trainer.accumulate_grad_batches != 1:
         raise ConfigError("trainer.accumulate_grad_batches does not apply; raise batch_size.")
     if private_lightning.has_comm_hook(trainer):
-        rank_zero_warn("ddp_comm_hook has no effect: each objective's gradient is one plain all-reduce.")
+        raise ConfigError(
+            "ddp_comm_hook does not apply, since each objective's gradient is one plain all-reduce."
+        )
+
+
+def check_unused(trainer: Trainer) -> None:
+    """Refuse a new run on a Trainer whose counters, logs and best scores are those of an earlier one."""
+    if trainer.global_step and not trainer.ckpt_path:
+        raise ConfigError(
+            "This Trainer has run a fit already, and would mix the two runs. Make a new Trainer, or pass "
+            "ckpt_path to go on with a run."
+        )
 
 
 def check_callbacks(trainer: Any) -> None:

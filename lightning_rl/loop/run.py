@@ -36,6 +36,7 @@ class TrainingRun:
         optimization: Its optimizers, not yet started.
         pipeline: Its data, not yet started.
         saved: The `run` entry of the checkpoint to resume from, if any.
+        signals: Those that stop the run.
     """
 
     def __init__(
@@ -44,11 +45,12 @@ class TrainingRun:
         optimization: Optimization,
         pipeline: Pipeline,
         saved: dict[str, Any] | None,
+        signals: Signals,
     ) -> None:
         trainer: Any = agent.trainer
         self._agent, self._trainer, self.pipeline = agent, trainer, pipeline
         self._ranks, self._device = pipeline.ranks, agent.device
-        self._signals, self._unwatched = Signals(trainer), Unwatched(trainer)
+        self._signals, self._unwatched = signals, Unwatched(trainer)
         scaler = getattr(trainer.precision_plugin, "scaler", None)
         self._scale = LossScale(scaler, agent.device) if scaler and scaler.is_enabled() else None
         # Lightning runs the whole step under autocast. Envs, backward and optimizers should not be.
@@ -199,7 +201,7 @@ class TrainingRun:
         stops, signals = self._ranks.exchange(self._trainer.should_stop, self._signals.received)
         self._trainer.should_stop = any(stops)
         if any(signals):
-            self._signals.act(max(signals))
+            self._signals.act(max(signals), self._agent.frames)
 
     def report(self) -> None:
         """Log what has happened since the last report."""

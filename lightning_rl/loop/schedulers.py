@@ -56,9 +56,9 @@ class Schedulers:
         if index not in self._manual and self._positions.get(scheduler, position) != position:
             self._manual.append(index)
             if scheduler in self._stepped:
-                rank_zero_warn(
+                raise ConfigError(
                     f"Your code steps {type(scheduler).__name__}, which the fit has stepped too. "
-                    "From now on it is left to you. Remove your call, or override lr_scheduler_step."
+                    "Remove your call, or override lr_scheduler_step."
                 )
         return index in self._manual
 

@@ -9,6 +9,16 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.plugins.environments import SLURMEnvironment
 from lightning.pytorch.utilities import rank_zero_info
 
+from lightning_rl.loop.sessions import Session
+
+
+class Stopped(SystemExit):
+    """A signal has ended the run, after it was saved at `path`."""
+
+    def __init__(self, number: int, path: str = "") -> None:
+        super().__init__(number)
+        self.path = path
+
 
 class Signals:
     """Replaces Lightning's handlers, which would save or communicate in the middle of an update.
@@ -19,8 +29,8 @@ class Signals:
         received: The number of the signal that has come, or 0.
     """
 
-    def __init__(self, trainer: Trainer) -> None:
-        self._trainer = trainer
+    def __init__(self, trainer: Trainer, session: Session) -> None:
+        self._trainer, self._session = trainer, session
         self.received = 0
         self._requeue: dict[int, Any] = {}
         if threading.current_thread() is not threading.main_thread():
@@ -37,7 +47,7 @@ class Signals:
             raise KeyboardInterrupt
         self.received = number
 
-    def act(self, number: int) -> None:
+    def act(self, number: int, frames: int) -> None:
         """Save and exit, or let SLURM requeue. Every rank calls this with the same signal."""
         trainer, self.received = self._trainer, 0
         if number in self._requeue:
@@ -46,6 +56,8 @@ class Signals:
         folders = [getattr(callback, "dirpath", None) for callback in trainer.checkpoint_callbacks]
         folder = next(filter(None, folders), trainer.default_root_dir)
         path = os.path.join(folder, "last.ckpt")
+        if trainer.is_global_zero:
+            self._session.make_room(path, frames)
         trainer.save_checkpoint(path, weights_only=False)
         rank_zero_info(f"\nStopped by {signal.Signals(number).name}. To resume, use ckpt_path {path}")
-        raise SystemExit(128 + number)
+        raise Stopped(128 + number, path)

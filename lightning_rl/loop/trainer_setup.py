@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import os
 import warnings
 from typing import Any
 
@@ -9,24 +10,30 @@ from lightning.pytorch import LightningModule, Trainer, callbacks
 from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 
+from lightning_rl.checkpoint import earlier
 from lightning_rl.checkpoint.io import AtomicCheckpointIO
 from lightning_rl.core import private_lightning
 from lightning_rl.data.config import DataConfig
 
 _NEED_NETWORKS = (callbacks.BaseFinetuning, callbacks.StochasticWeightAveraging, callbacks.WeightAveraging)
+_LOG_FILES = ("metrics.csv", "hparams.yaml", "config.yaml", "session.json")
 
 
 def equip(trainer: Trainer) -> None:
-    """Give a Trainer atomic checkpoints, and a CSV file beside TensorBoard's."""
+    """Give a Trainer atomic checkpoints and a CSV file beside TensorBoard's, and keep earlier logs."""
     if type(trainer.strategy.checkpoint_io) is TorchCheckpointIO:
         trainer.strategy.checkpoint_io = AtomicCheckpointIO()
     first = trainer.logger
     if isinstance(first, TensorBoardLogger) and len(trainer.loggers) == 1:
-        with warnings.catch_warnings():  # That the folder is not empty: TensorBoard writes there.
-            warnings.simplefilter("ignore")
-            csv = CSVLogger(first.save_dir, first.name, first.version)
-            _ = csv.experiment
-        trainer.loggers = [first, csv]
+        trainer.loggers = [first, CSVLogger(first.save_dir, first.name, first.version)]
+    for logger in trainer.loggers if trainer.local_rank == trainer.node_rank == 0 else ():
+        if isinstance(logger, CSVLogger) and not private_lightning.has_begun(logger):
+            # In a folder with a fixed version, Lightning would delete them.
+            if earlier.exists(os.path.join(logger.log_dir, _LOG_FILES[0])):
+                earlier.set_aside(os.path.join(logger.log_dir, name) for name in _LOG_FILES)
+            with warnings.catch_warnings():  # That the folder is not empty.
+                warnings.simplefilter("ignore")
+                _ = logger.experiment
 
 
 def adapt(trainer: Any, undo: contextlib.ExitStack, *, validate: bool) -> None:

@@ -1,6 +1,7 @@
 """Recording Minari datasets."""
 
 import copy
+import numbers
 import pathlib
 import tempfile
 import warnings
@@ -64,7 +65,6 @@ def collect_dataset(
             agent, own_seed = agents[number % len(agents)], derive(seed, "dataset", number)
             steps = map(copy.deepcopy, episode(agent, made, own_seed, max_steps, deterministic=not explore))
             actions, observations, rewards, terminations, truncations, infos = zip(*steps, strict=True)
-            mask = spec.action_mask
             buffers.append(
                 minari.data_collector.EpisodeBuffer(
                     id=number,
@@ -74,7 +74,7 @@ def collect_dataset(
                     rewards=[float(reward) for reward in rewards[1:]],
                     terminations=list(terminations[1:]),
                     truncations=list(truncations[1:]),
-                    infos={mask: np.stack([info[mask] for info in infos])} if mask in infos[0] else {},
+                    infos=_kept(infos, spec.action_mask),
                 )
             )
     try:
@@ -92,6 +92,15 @@ def collect_dataset(
     except (OSError, RuntimeError) as error:
         raise RLError(f"Cannot write {folder}: {' '.join(str(error).split())}") from error
     return minari.load_dataset(dataset)
+
+
+def _kept(infos: Sequence[dict[str, Any]], mask: str | None) -> dict[str, np.ndarray]:
+    """Any mask, and the numbers in `info`, such as a cost. As in training, a step without one has 0."""
+    kinds = (numbers.Real, np.bool_)
+    others = {key for info in infos for key, value in info.items() if not isinstance(value, kinds)}
+    keys = dict.fromkeys(key for info in infos for key in info if isinstance(key, str) and key not in others)
+    kept = {key: np.array([info.get(key, 0) for info in infos], np.float64) for key in keys if "/" not in key}
+    return kept | ({mask: np.stack([info[mask] for info in infos])} if mask and mask in infos[0] else {})
 
 
 def _stacked(space: Any, values: Sequence[Any]) -> Any:

@@ -2,12 +2,13 @@
 
 import dataclasses
 import functools
+import json
 import sys
 from typing import Any
 
 from gymnasium.envs.registration import EnvSpec, WrapperSpec
 
-from lightning_rl.core import names
+from lightning_rl.core import credentials, names
 from lightning_rl.envs.factory import ENV_KINDS, WRAPPER_KINDS, EnvFactory
 from lightning_rl.envs.repeat import ActionRepeat
 
@@ -28,7 +29,7 @@ def spec_as_json(env: Any, factory: EnvFactory) -> str:
     entry = _entry(spec.entry_point)[0] if callable(spec.entry_point) else str(spec.entry_point)
     wrappers = (*spec.additional_wrappers, *outer)
     spec = dataclasses.replace(spec, entry_point=entry, vector_entry_point=None, additional_wrappers=wrappers)
-    return spec.to_json()
+    return json.dumps(credentials.hide(json.loads(spec.to_json()), "env"))
 
 
 def _inner_spec(env: Any, factory: EnvFactory) -> EnvSpec:

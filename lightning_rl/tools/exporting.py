@@ -21,7 +21,7 @@ from lightning_rl.collect.inference import act, infer
 from lightning_rl.core.fields import MASK, STATE, Fields
 from lightning_rl.core.private_torch import tree_map
 from lightning_rl.envs.layout import ActionCaster, Layout
-from lightning_rl.errors import RunError, require
+from lightning_rl.errors import ConfigError, RunError, require
 from lightning_rl.module import RLModule
 from lightning_rl.networks.probing import random_inputs
 from lightning_rl.specs import Key, pick
@@ -57,7 +57,9 @@ class Deployed(nn.Module):
         return tuple(self._infer(tensors).values())
 
 
-def export(ckpt_path: PathLike, output: PathLike, *, values: bool = False) -> list[pathlib.Path]:
+def export(
+    ckpt_path: PathLike, output: PathLike, *, values: bool = False, simplify: bool = False
+) -> list[pathlib.Path]:
     """Write a checkpoint's deterministic policy, after checking it against `act`.
 
     Normaliser, image scaling, masks, memory and action bounds are inside, in float32. Inputs are
@@ -70,13 +72,14 @@ def export(ckpt_path: PathLike, output: PathLike, *, values: bool = False) -> li
         ckpt_path: The checkpoint.
         output: A file that ends in .onnx, or in .pt2 for `torch.export`.
         values: Add the outputs `value`, `q` and `probabilities`, as far as the agent has them.
+        simplify: Leave out what no file can do as the agent does, such as TDMPC2's planner.
 
     Returns:
         The files that were written.
     """
     path = output_file(output, ".onnx", ".pt2")
     convert = _to_onnx if path.suffix.lower() == ".onnx" else _to_program
-    agent = _loaded(ckpt_path).eval().requires_grad_(False)
+    agent = _loaded(ckpt_path, simplify).eval().requires_grad_(False)
     members = {path: agent}
     if agent.role_team and len(agent.role_agents) > 1:
         stems = {role: f"{path.stem}.{urllib.parse.quote(role, safe='')}" for role in agent.role_team.members}
@@ -87,17 +90,17 @@ def export(ckpt_path: PathLike, output: PathLike, *, values: bool = False) -> li
     return list(contents)
 
 
-def _loaded(ckpt_path: PathLike) -> RLModule:
+def _loaded(ckpt_path: PathLike, simplify: bool) -> RLModule:
     agent = RLModule.load_from_checkpoint(ckpt_path)
     changes = {name: value for name, value in agent.export_arguments.items() if agent.hparams[name] != value}
     if not changes:
         return agent
-    listed = ", ".join(f"{name}={value}" for name, value in changes.items())
-    warnings.warn(
-        f"The export holds {type(agent).__name__} with {listed}, which may score lower. To see by how much, "
-        "test the checkpoint with that setting.",
-        stacklevel=3,
-    )
+    if not simplify:
+        listed = ", ".join(f"{name}={value}" for name, value in changes.items())
+        raise ConfigError(
+            f"An export can hold {type(agent).__name__} only with {listed}, which may score lower. Test the "
+            "checkpoint with that setting, and pass simplify (command line: --simplify) to accept it."
+        )
     return RLModule.load_from_checkpoint(ckpt_path, **changes)
 
 

@@ -9,8 +9,10 @@ from gymnasium.vector import VectorEnv
 
 from lightning_rl.checkpoint import arguments, io
 from lightning_rl.checkpoint.format import upgrade
+from lightning_rl.collect.inference import numeric_action
 from lightning_rl.core.names import Component, revive
 from lightning_rl.envs.factory import EnvFactory
+from lightning_rl.envs.wrappers import unscaled_rewards
 from lightning_rl.errors import ConfigError
 from lightning_rl.module import RLModule
 
@@ -69,8 +71,12 @@ def episode(
     state = {} if state is None else state
     for step in range(1, max_steps + 1):
         mask = info.get(agent.spec.action_mask)
-        action = agent.act(observation, deterministic=deterministic, action_mask=mask, state=state)
-        observation, reward, terminated, truncated, info = env.step(action)
+        if agent.spec.text_columns:  # An env takes their numbers.
+            action = numeric_action(agent, observation, deterministic, mask, state)
+        else:
+            action = agent.act(observation, deterministic=deterministic, action_mask=mask, state=state)
+        with unscaled_rewards([env]):
+            observation, reward, terminated, truncated, info = env.step(action)
         yield action, observation, reward, terminated, truncated or step == max_steps, info
         if terminated or truncated:
             return

@@ -25,7 +25,7 @@ _SHORT_LIFE, _MOST_SHORT_LIVES = 10, 3
 _MANY_NODES = 2500
 
 
-def require_compiler(device_type: str = "cpu") -> None:
+def require_compiler(device_type: str) -> None:
     """Fail early, and in plain words, where Inductor would fail late."""
     if device_type == "cuda" and importlib.util.find_spec("triton") is None:
         raise ConfigError("compile=True needs Triton on a GPU. Install triton, or set compile=False.")

@@ -312,11 +312,13 @@ def test_lr_by_part_finds_the_parts_of_a_model(name):
 @pytest.mark.slow
 @pytest.mark.parametrize("suffix", ["pt2", "onnx"])
 @pytest.mark.parametrize("name", ["XQC", *MODEL_BASED])
-def test_export(name, suffix, recwarn):
+def test_export(name, suffix):
     agent, env, sizes = tiny(name, **FAST)
     fit(agent, env, 64, **sizes)[1].save_checkpoint("a.ckpt")
-    export("a.ckpt", f"a.{suffix}")  # It compares the file with `act`.
-    assert any("TDMPC2 with planner=None" in str(w.message) for w in recwarn) == (name == "TDMPC2")
+    if name == "TDMPC2":
+        with pytest.raises(RLError, match=r"TDMPC2 only with planner=None.*--simplify"):
+            export("a.ckpt", f"a.{suffix}")
+    export("a.ckpt", f"a.{suffix}", simplify=name == "TDMPC2")  # It compares the file with `act`.
     if (name, suffix) == ("TDMPC2", "pt2"):
         seen = torch.randn(4, 3)
         (action,) = torch.export.load("a.pt2").module()(seen)

@@ -45,7 +45,9 @@ def test_arguments_for_our_networks_warn_by_name():
         def __init__(self, hidden=(8,), **kwargs):
             super().__init__(**kwargs)
 
-    Sized(hidden=[4], activation="ReLU", lr=1e-2)
+    Sized(hidden=[4], lr=1e-2)
+    with pytest.warns(UserWarning, match="not given activation"):
+        Sized(activation="ReLU")  # The default counts as set too.
     TorchRLSAC(share_encoder=True, actor_keys=["a"])
     with pytest.warns(UserWarning, match="TorchRLSAC builds .* not given hidden, actor_keys"):
         TorchRLSAC(hidden=[4], actor_keys=["a"])

@@ -167,11 +167,12 @@ def test_names_in_a_file_run_no_code(part, change, monkeypatch, tmp_path):
 
 def test_migrations_run_in_order(monkeypatch):
     saved()
-    monkeypatch.setattr(format, "VERSION", 3)
-    for version, gamma in ((1, 0.1), (2, 0.2)):
+    present = format.VERSION
+    monkeypatch.setattr(format, "VERSION", present + 2)
+    for version, gamma in ((present, 0.1), (present + 1, 0.2)):
 
-        def step(checkpoint, gamma=gamma):
-            stored = checkpoint["lightning_rl"]["agent"]["init_args"]
+        def step(checkpoint, section, gamma=gamma):
+            stored = section["agent"]["init_args"]
             stored["gamma"] = 2 * stored.get("gamma", 0) + gamma
 
         monkeypatch.setitem(format.MIGRATIONS, version, step)

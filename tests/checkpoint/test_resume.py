@@ -200,19 +200,17 @@ EPISODIC += [{"class": "DelayObservation", "delay": 2}, {"class": "FrameStackObs
 EPISODIC += [{"class": "StickyAction", "repeat_action_probability": 0.5, "repeat_action_duration": 3}]
 
 
-@pytest.mark.filterwarnings("ignore:.*NormalizeObservation")
 @pytest.mark.parametrize(
     ("env", "options"),
     [
-        ("CartPole-v1", {"wrappers": ["NormalizeReward", "NormalizeObservation"], "num_envs": 2}),
+        ("CartPole-v1", {"wrappers": ["NormalizeReward"], "num_envs": 2}),
         (lambda: Saving(99), {"wrappers": ["NormalizeReward", *EPISODIC], "env_replay_limit": 0}),
         ("CartPole-v1", {"wrappers": [Shifted]}),
         (lambda: Saving(7), {"wrappers": [Shifted], "env_replay_limit": 0}),
         (native(gym.wrappers.vector.NormalizeReward), {}),
-        (native(gym.wrappers.vector.NormalizeObservation), {}),
         (lambda: Legacy(7), {}),
     ],
-    ids=["statistics", "episodic", "own", "both own", "vector reward", "vector observation", "RandomState"],
+    ids=["statistics", "episodic", "own", "both own", "vector reward", "RandomState"],
 )
 def test_wrappers_and_generators_resume_exactly(env, options):
     assert is_exact(env, **options)

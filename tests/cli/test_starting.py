@@ -69,3 +69,19 @@ def test_from_a_log_to_an_estimate_and_a_warm_start(capsys):
     words = f"--model PPO --model.init_from {best} --model.lr 0 --data.env examples.shop.Shop {SHORT}"
     new, old = run(words).model, RLModule.load_from_checkpoint(best)
     assert digest(new.actor) == digest(old.actor)
+
+
+def test_what_is_written_counts_as_set_and_what_the_parser_fills_in_does_not():
+    words = f"--model PPO --data.env CartPole-v1 {SHORT} --data.seed 0"
+    own_rate = "--model.optimizer '{class: Adam, lr: 0.1}'"
+    with pytest.raises(RLError, match=r"lr is 0\.0003, but optimizer has an lr of 0\.1"):
+        run(f"{words} {own_rate} --model.lr 3e-4 --trainer.logger false")
+    agent = run(f"{words} {own_rate} --model.hidden [8]").model
+    assert agent.lr.number == 0.1
+    assert digest(run("--config lightning_logs/version_0/config.yaml").model) == digest(agent)
+    start = "--model.init_from lightning_logs/version_0/checkpoints/last.ckpt"
+    warm = run(f"{words} {start}").model
+    assert warm.hparams["hidden"] == [8]
+    assert digest(run("--config lightning_logs/version_2/config.yaml").model) == digest(warm)
+    with pytest.raises(RLError, match=r"init_from: .* cannot start this agent"):
+        run(f"{words} {start} --model.hidden [64,64]")

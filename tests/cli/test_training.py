@@ -85,11 +85,11 @@ def test_a_checkpoint_needs_no_other_argument_and_arguments_beside_it_win(capsys
 
 
 def test_a_moved_run_keeps_its_best_and_a_branch_leaves_the_run_alone():
-    cli(f"fit {TINY} --model.lr 0")  # Both validations tie, so the later is the best.
-    halved = "--data.wrappers=[{class: gymnasium.wrappers.ClipReward, max_reward: 0.5}]"
+    cli(f"fit {TINY} --data.env tests.toys.Match --data.val_episodes 20 --model.lr 0.03")
     moved = RUN.rename("moved") / "checkpoints"
-    cli("fit --data.total_frames 300 --ckpt_path", moved / "last.ckpt", halved)
-    cli("fit --data.total_frames 400 --ckpt_path", moved / "best.ckpt")
+    # At this rate, the next updates ruin the policy.
+    cli("fit --import tests.toys --data.total_frames 300 --model.lr 100 --ckpt_path", moved / "last.ckpt")
+    cli("fit --import tests.toys --data.total_frames 400 --ckpt_path", moved / "best.ckpt")
     paths = (moved / "best.ckpt", moved / "last.ckpt", LAST)
     assert [RLModule.load_from_checkpoint(path).frames for path in paths] == [200, 300, 400]
 

@@ -5,6 +5,7 @@ import types
 import numpy as np
 import pytest
 import torch
+from gymnasium.envs.classic_control import CartPoleEnv
 
 from lightning_rl import BC, DQN, PPO, Imitation, Lagrangian, RLError, RLModule
 from lightning_rl.data.logs import read_log
@@ -86,12 +87,14 @@ def episodes(**infos):
     return [types.SimpleNamespace(**steps, **flags, infos=infos)]
 
 
-@pytest.mark.filterwarnings("ignore:The env gave.*cost")
+class Free(CartPoleEnv):
+    def step(self, action):
+        return *super().step(action)[:4], {"cost": 0}
+
+
 def test_logged_rows_have_their_cost():
     def costs(dataset):
-        data, _ = fit(
-            DQN(extensions=[Lagrangian()], **SMALL), "CartPole-v1", 2, dataset=dataset, batch_size=4
-        )
+        data, _ = fit(DQN(extensions=[Lagrangian()], **SMALL), Free, 2, dataset=dataset, batch_size=4)
         return rows(data)["next", "info", "cost"][:6].flatten().tolist()
 
     cost = [0, 2, 0, 1, 0, 3]

@@ -9,6 +9,7 @@ import torch
 from lightning_rl import BC, IQL, RLModule, default_callbacks
 from lightning_rl.data.estimation import Estimator
 from lightning_rl.data.logs import read_log
+from lightning_rl.data.split import split
 from tests.helpers import SMALL, data_for, fit, rows, trainer
 
 
@@ -28,7 +29,7 @@ COLUMNS = {"observation": ["time", "capital"]}
 
 def estimate(log, policy, horizon=3, **columns):
     estimator = Estimator(read_log(log, COLUMNS | columns, {}, torch.float32), horizon)
-    return estimator(lambda inputs: {("action",): policy(inputs["observation",])})
+    return estimator(lambda inputs: {("action",): policy(inputs["observation",])})[0]
 
 
 @pytest.mark.parametrize(("investments", "expected"), [(0, 3), (1, 8), (2, 7), (3, 0)])
@@ -81,7 +82,7 @@ def test_many_categories_take_few_coordinates():
     }
     columns = {"categories": {"observation": [f"k{i}" for i in range(5000)]}}
     estimator = Estimator(read_log(log, columns, {}, torch.float32), 1)
-    found = estimator(lambda inputs: {("action",): torch.ones_like(inputs["observation",])})
+    found, _ = estimator(lambda inputs: {("action",): torch.ones_like(inputs["observation",])})
     assert found["estimated_return"] == pytest.approx(1, abs=0.02)
     assert estimator._points.shape == (600, 130)
 
@@ -112,7 +113,7 @@ def test_discrete_iql_beats_its_log_and_the_estimate_says_so():
 
 def test_held_out_episodes_are_whole_and_apart():
     log = investing(40) | {"capital": np.arange(120) // 3}
-    parts = read_log(log, COLUMNS, {}, torch.float32).split(0.3)
+    parts, _ = split(read_log(log, COLUMNS, {}, torch.float32), 0.3, {})
     episodes = [part.column(("observation",))[:, 1].unique(return_counts=True) for part in parts]
     assert [counts.tolist() for _, counts in episodes] == [[3] * 28, [3] * 6, [3] * 6]
     assert len(torch.cat([ids for ids, _ in episodes]).unique()) == 40

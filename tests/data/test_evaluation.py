@@ -128,6 +128,5 @@ def test_an_episodes_sum_outlasts_a_resume():
 def test_mistakes_in_info_metrics():
     with pytest.raises(RLError, match="info_metrics: a must be one of sum, mean"):
         RLDataModule(Reporting, total_frames=1, info_metrics={"a": "total"})
-    with pytest.warns(UserWarning, match=r"rewards\.sped"):
-        _, trainer = fit(PPO(**SMALL), Reporting, 32, info_metrics={"rewards.sped": "mean"}, **ROLLOUT)
-    assert "train/rewards.sped" not in trainer.callback_metrics
+    with pytest.raises(RLError, match=r"rewards\.sped.*Did you mean rewards\.speed"):
+        fit(PPO(**SMALL), Reporting, 32, info_metrics={"rewards.sped": "mean"}, **ROLLOUT)

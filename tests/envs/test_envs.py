@@ -138,3 +138,8 @@ def test_envpool():
     assert (whole["observation"][:, 2].abs() < 0.21).all()
     run(steps=50)
     assert (run("a.ckpt") == whole).all()
+
+
+def test_by_default_an_episode_runs_to_its_own_time_limit():
+    data = data_for(lambda: gym.wrappers.TimeLimit(toys.Counter(-1), 10_001), 10, test_episodes=1)
+    assert trainer().test(DQN(**SMALL), data, verbose=False)[0]["test/length"] == 10_001

@@ -266,8 +266,8 @@ def test_an_unusable_dataset(change, message):
         learn(**change)
 
 
-def test_a_doubtful_dataset_trains_with_a_warning():
-    with pytest.warns(UserWarning, match="action_mask forbids, in episode 1 at step 1"):
+def test_an_action_that_cannot_have_been_taken():
+    with pytest.raises(RLError, match="action_mask forbids, in episode 1 at step 1"):
         learn(mask="legal", infos={"legal": np.array([[1, 0]] * 7)})
     with warnings.catch_warnings():
         warnings.simplefilter("error", UserWarning)

@@ -158,7 +158,9 @@ def test_a_shared_env_trains_validates_tests_and_resumes_exactly():
         savers = [ModelCheckpoint("saved", "{step}", every_n_train_steps=7, save_top_k=-1)]
         savers += [ModelCheckpoint("saved", "{epoch}", save_top_k=-1)]
         options = {"callbacks": savers, "num_sanity_val_steps": 2}
-        return (agent := DQN(**SMALL)), *fit(agent, Port, 90, path, options, share_env=True, **SIZES)
+        return (agent := DQN(**SMALL)), *fit(
+            agent, Port, 90, path, options, share_env=True, env_replay_limit=100, **SIZES
+        )
 
     agent, data, fitted = run()
     stored = rows(data)

@@ -114,6 +114,7 @@ def test_a_term_joins_an_objective_and_a_step_is_followed(compile):
     assert run(80)[0] == pytest.approx(0.01)
 
 
+@pytest.mark.filterwarnings("ignore:No policy kept to lagrangian/cost <= 1")
 def test_from_yaml_through_a_checkpoint_with_its_state_and_metrics(tmp_path):
     (tmp_path / "c.yaml").write_text("""
 model:

@@ -147,6 +147,17 @@ def test_a_limit_is_held_at_the_known_optimum():
     assert part.multiplier.item() == pytest.approx(2 - 2 * 0.3, abs=0.2)
 
 
+def test_a_limit_acts_where_no_episode_ends():
+    def endless():
+        env = Tempting()
+        env.length = -1
+        return env
+
+    fit(PPO(extensions=[part := Lagrangian(limit=3)], **SMALL), endless, 64, **ROLLOUT)
+    # Both cycles find the excess at its bound of 1.
+    assert part.multiplier.item() == pytest.approx(0.5 + 0.02 * 64 / 1000)
+
+
 def contrary():
     """An expert that does the opposite of what `Match` pays for."""
     ends = {"terminations": [True], "truncations": [False], "rewards": [0.0]}
@@ -161,6 +172,12 @@ def test_imitation_follows_the_expert_and_not_the_env(cls, frames, sizes):
         score(cls(extensions=[Imitation(contrary(), env_reward=50)], **options), toys.Match, frames, **sizes)
         == 1
     )
+
+
+def test_imitation_is_refused_where_it_would_discard_a_limit():
+    agent = PPO(extensions=[Lagrangian("t"), Imitation(contrary())], **SMALL)
+    with pytest.raises(RLError, match="Imitation would discard the rewards of the extensions before it"):
+        fit(agent, toys.Counter, 32, **ROLLOUT)
 
 
 def test_imitation_loads_without_its_dataset_and_asks_for_it_to_train():

@@ -133,16 +133,16 @@ def test_callbacks_see_networks_in_setup_and_every_cycle(name):
 
 
 class Declining(toys.Counter):
-    """Its episodes are longest in the second validation."""
+    """Its episodes are longest in the second validation of two episodes."""
 
     def reset(self, *, seed=None, options=None):
         self.resets = getattr(self, "resets", 0) + (seed is not None)
-        self.length = 9 - abs(self.resets - 2)
+        self.length = 9 - abs((self.resets + 1) // 2 - 2)
         return super().reset(seed=seed)
 
 
 @checks("ModelCheckpoint", "Checkpoint")
-@pytest.mark.parametrize(("episodes", "best"), [(1, 64), (0, 128)])
+@pytest.mark.parametrize(("episodes", "best"), [(2, 64), (0, 128)])
 def test_the_default_callbacks_keep_the_best_and_the_last(name, episodes, best):
     added = default_callbacks("saved")
     assert isinstance(added[0], getattr(callbacks, name))
@@ -154,7 +154,7 @@ def test_the_default_callbacks_keep_the_best_and_the_last(name, episodes, best):
 @checks("EarlyStopping")
 def test_early_stopping(name):
     stop = callbacks.EarlyStopping("val/return", mode="max", patience=1)
-    assert run(stop, env=Declining, data={"val_episodes": 1})[0].frames == 96
+    assert run(stop, env=Declining, data={"val_episodes": 2})[0].frames == 96
 
 
 @checks("Timer")

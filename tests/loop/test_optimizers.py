@@ -112,11 +112,12 @@ def test_an_objectives_own_rate_optimizer_and_limit():
     assert (weights(agent.critic) - before).norm().item() == pytest.approx(2 * 0.01, rel=1e-3)
 
 
-def test_a_rate_given_to_the_optimizer_counts_unless_the_agent_has_one():
+def test_a_rate_given_to_the_optimizer_counts_and_a_second_one_is_refused():
     adam = functools.partial(Adam, lr=0.05)
     assert digest(trained(DQN(optimizer=adam, **SMALL))) == digest(trained(DQN(lr=0.05, **SMALL)))
-    with pytest.warns(UserWarning, match="optimizer's lr=0.05 is not used"):
-        assert DQN(optimizer=adam, lr=0.5).lr.number == 0.5
+    for lr in (0.5, 1e-4):  # The second is DQN's default.
+        with pytest.raises(RLError, match=f"lr is {lr}, but optimizer has an lr of 0.05"):
+            DQN(optimizer=adam, lr=lr)
 
 
 @pytest.mark.parametrize(

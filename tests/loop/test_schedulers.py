@@ -92,10 +92,10 @@ def test_one_that_the_user_steps_is_not_stepped_twice(hook, calls):
     assert trained(agent, frames_per_epoch=64).scheduler.last_epoch == calls
 
 
-def test_a_user_who_starts_to_step_it_late_is_told():
+def test_a_user_who_starts_to_step_it_late_is_refused():
     members = {"on_train_batch_end": lambda self, *_: self.lr_schedulers().step()}
-    with pytest.warns(UserWarning, match="Your code steps ExponentialLR"):
-        assert trained(scheduled(halving, members=members, interval="step")).scheduler.last_epoch == 4 + 4
+    with pytest.raises(RLError, match="Your code steps ExponentialLR, which the fit has stepped too"):
+        trained(scheduled(halving, members=members, interval="step"))
 
 
 def test_lr_scheduler_step_is_called():

@@ -205,6 +205,18 @@ class ThreeMoves(InTurns):
         return [(1, 2), (4, 8), (16, -32)][self.time], self.time == 2
 
 
+class Trust(InTurns):
+    """Both get 0.6 if the first plays safe. If it dares, they get 1 if the second does too, and else 0."""
+
+    def observe(self, agent):
+        return number(self.time)
+
+    def play(self, mover, action):
+        if mover == 0:
+            return [0.6 * (action == 0)] * 2, action == 0
+        return [float(action)] * 2, True
+
+
 class Nim(InTurns):
     """Take one or two of 4, 5, 7 or 8 stones. The last one wins, so leave a multiple of three."""
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from lightning_rl import DQN, PPO, QMIX, SAC, VDN
+from lightning_rl import DQN, PPO, QMIX, SAC, VDN, RLModule, default_callbacks
 from lightning_rl.core.fields import to_tensordict
 from tests.helpers import fit, mostly_slow, score
 from tests.teams.games import (
@@ -15,6 +15,7 @@ from tests.teams.games import (
     Recall,
     Shifts,
     Signal,
+    Trust,
     TwoSteps,
     number,
     perfect_nim,
@@ -127,3 +128,14 @@ def test_values_against_a_fixed_player_hold_the_final_loss():
     seen = {"stones": np.array([2, 4]), "action_mask": np.ones((2, 2), bool)}
     # From 4, taking one leaves 3, and the win comes a move later. Taking two loses at once.
     assert agent.predict(seen)["q"].flatten().tolist() == pytest.approx([-1, 1, 0.5, -1], abs=0.05)
+
+
+@pytest.mark.parametrize("self_play", [None, True])
+def test_a_cooperative_game_is_judged_as_it_will_be_played(self_play):
+    agent, sizes = AGENTS["PPO"]()
+    options = sizes | {"val_episodes": 20, "frames_per_epoch": 256, "self_play": self_play}
+    data, fitted = fit(agent, Trust, 3072, None, {"callbacks": default_callbacks("run")[:2]}, **options)
+    assert (data.pipeline.pool is not None) == bool(self_play)
+    assert fitted.checkpoint_callback.best_model_score == 2 * 1
+    best = RLModule.load_from_checkpoint("run/best.ckpt")
+    assert [best.act(number(turn), player=f"player_{turn}") for turn in (0, 1)] == [1, 1]

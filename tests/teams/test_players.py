@@ -148,12 +148,14 @@ def test_a_past_self_takes_the_other_seat():
     class Switch(lightning_rl.Extension):
         def on_cycle_end(self, cycle):
             [*self.agent.actor.parameters()][-1].copy_(torch.tensor([0, 100]))
+            if cycle.frames == 32:
+                del games[:-1]
 
     games = []
     agent = PPO(extensions=[Switch()], **SMALL).build_networks(data_for(Duel, 32))
     [*agent.actor.parameters()][-1].data.copy_(torch.tensor([100, 0]))
     fit(agent, Duel, 128, self_play={"every": 1000}, **ROLLOUT)
-    assert {tuple(game) for game in games[20:-1]} == {(1, 1), (0, 1), (1, 0)}
+    assert {tuple(game) for game in games[1:-1]} == {(1, 1), (0, 1), (1, 0)}
 
 
 def test_the_rating_is_elo():

@@ -3,7 +3,8 @@ import numpy as np
 import pytest
 from gymnasium.envs.classic_control import PendulumEnv
 
-from lightning_rl import SAC, collect_dataset
+from lightning_rl import PPO, SAC, collect_dataset
+from tests import toys
 from tests.helpers import REPLAY, SMALL, fit
 
 minari = pytest.importorskip("minari")
@@ -62,3 +63,21 @@ def test_an_env_that_cannot_be_described_is_named_and_its_episodes_are_kept():
     with pytest.warns(UserWarning, match="not be able to recover.*lambda"):
         dataset = collect_dataset("a.ckpt", "swing-v0", episodes=1, env=lambda: heavy(3.0))
     assert (dataset.total_steps, dataset.env_spec) == (200, None)
+
+
+class Charged(toys.Counter):
+    def __init__(self, api_key=None):
+        super().__init__()
+
+    def step(self, action):
+        *result, _ = super().step(action)
+        return *result, {"cost": 2.0, "note": "text"} if self.t == 2 else {}
+
+
+def test_a_dataset_holds_the_numbers_in_info_and_no_credential(monkeypatch):
+    options = {"env_kwargs": {"api_key": "k-1618033988"}, "frames_per_cycle": 8, "batch_size": 8}
+    fit(PPO(**SMALL), Charged, 8, **options)[1].save_checkpoint("a.ckpt")
+    monkeypatch.setenv("LIGHTNING_RL_DATA_ENV_KWARGS_API_KEY", "k-1618033988")
+    (episode,) = dataset = collect_dataset("a.ckpt", "charged-v0", episodes=1)
+    assert {key: values.tolist() for key, values in episode.infos.items()} == {"cost": [0, 0, 2, 0]}
+    assert dataset.env_spec.kwargs == {"api_key": "$LIGHTNING_RL_ENV_KWARGS_API_KEY"}

@@ -320,3 +320,26 @@ def test_a_sweep_without_a_test_succeeds(capsys):
     add("data.test_episodes: 0")
     main(["sweep", "--config", "c.yaml", "--seeds", "0"])
     assert "{0: nan}" in capsys.readouterr().out
+
+
+class Paid(toys.Counter):
+    """Pays and costs `price` in each of three steps."""
+
+    def __init__(self, price=1, api_key=None):
+        super().__init__()
+        self.price = price
+
+    def step(self, action):
+        observation, _, *ends, _ = super().step(action)
+        return observation, self.price, *ends, {"cost": self.price}
+
+
+@pytest.mark.filterwarnings("ignore:No policy kept")
+def test_a_search_keeps_to_a_cost_limit_and_stores_no_credential():
+    data = {"env": f"{__name__}.Paid", "env_kwargs": {"api_key": "k-1414213562"}, "total_frames": 8}
+    model = {"class_path": "PPO", "init_args": {"extensions": [{"class": "Lagrangian", "limit": 6}]}}
+    pathlib.Path("c.yaml").write_text(yaml.safe_dump({"model": model, "data": data}))
+    assert sweep("c.yaml", space={"data.env_kwargs.price": [1, 2, 3]}) == {"data.env_kwargs.price": 2}
+    files = [path for path in pathlib.Path("sweep").rglob("*") if path.is_file()]
+    assert {"best.yaml", "base.json", "study.db"} < {path.name for path in files}
+    assert [path for path in files if b"k-1414213562" in path.read_bytes()] == []

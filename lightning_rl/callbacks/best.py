@@ -1,0 +1,204 @@
+"""Choosing best.ckpt. docs/checkpoints.md gives the rules."""
+
+import contextlib
+import copy
+import os
+from collections.abc import Iterator
+from typing import Any
+
+import fsspec
+import numpy as np
+import torch
+from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.utilities import rank_zero_warn
+
+from lightning_rl.checkpoint import earlier, io
+from lightning_rl.core.statistics import margin
+from lightning_rl.module import RLModule
+
+#: A close call is decided on this many times `val_episodes` further episodes.
+_FURTHER = 5
+
+#: `[episodes, 1 + limits]`: each episode's score, and by how much it exceeds each limit. Row `i` of any two
+#: policies is of the same seed.
+Scores = np.ndarray
+
+
+def _excess(scores: Scores) -> float:
+    return float(scores[:, 1:].mean(0).clip(min=0).sum())
+
+
+def _is_as_good(new: Scores, old: Scores, *, within_noise: bool = False) -> bool:
+    """Limits count first. `within_noise` forgives a shortfall of less than its own standard error."""
+    if _excess(new) != _excess(old):
+        return _excess(new) < _excess(old)
+    gain = new[:, 0] - old[:, 0]
+    noise = gain.std(ddof=1) / len(gain) ** 0.5 if within_noise and len(gain) > 1 else 0
+    # A single lost episode makes the two equal, and should count.
+    return bool(gain.mean() >= -0.999 * noise)
+
+
+def _is_far_ahead(one: Scores, other: Scores) -> bool:
+    """Whether further episodes would be wasted, since the two 95% intervals are apart."""
+    if _excess(one) or _excess(other):
+        return _excess(one) < _excess(other)
+    gap = one[:, 0].mean() - other[:, 0].mean()
+    return len(one) > 1 and bool(gap > margin(one[:, 0]) + margin(other[:, 0]))
+
+
+class BestCheckpoint(ModelCheckpoint):
+    """Saves the latest weights that are as good as any before them. `default_callbacks` has one.
+
+    Args:
+        dirpath: The folder; by default `checkpoints` in the run's folder.
+    """
+
+    state_key = "BestCheckpoint"  # Lightning's would change with the metric.
+
+    def __init__(self, dirpath: str | None) -> None:
+        options: dict[str, Any] = {"save_weights_only": True, "enable_version_counter": False}
+        super().__init__(dirpath, "best", "val/return", mode="max", **options)
+        #: The validation of the `saved` policy, of the `latest`, of the one that scored `highest`, and of the
+        #: one at the `start`. That also has `further` episodes.
+        self._scores: dict[str, Scores] = {}
+        self._unjudged: list[str] = []
+        self._is_better = self._is_current = False
+
+    def setup(self, trainer: Any, pl_module: LightningModule, stage: str) -> None:
+        if stage == "fit":
+            self.monitor = trainer.datamodule.score if trainer.limit_val_batches else None
+        super().setup(trainer, pl_module, stage)
+
+    def on_train_start(self, trainer: Any, agent: Any) -> None:
+        """Note the policies that the run begins with. They are judged at the first validation."""
+        super().on_train_start(trainer, agent)
+        if not self.monitor or trainer.fast_dev_run:
+            return
+        path = self.format_checkpoint_name({})
+        self._unjudged = [path] if self.file_exists(path, trainer) else []
+        self._is_current = False
+        if not self._unjudged:
+            self._scores, self.best_k_models, self.best_model_path = {}, {}, ""
+        if trainer.ckpt_path or agent.is_warm or agent.came_built:
+            self._unjudged.append(self.format_checkpoint_name({}, ".start") if self._unjudged else path)
+            trainer.save_checkpoint(self._unjudged[-1], weights_only=True)
+        self.best_model_path = path if self._unjudged else ""
+
+    def on_validation_batch_end(self, trainer: Any, agent: Any, *_: Any) -> None:
+        # Any averaged weights are still in place here.
+        if trainer.sanity_checking or trainer.fast_dev_run or trainer.state.fn != "fit":
+            return
+        if (latest := self._scored(trainer, trainer.datamodule.validated)) is None:
+            return
+        self._judge_beginning(trainer, agent)
+        known = self._scores
+        known["latest"], highest = latest, known.get("highest", latest)
+        # Against the highest, and not the saved one, so that small steps down do not add up.
+        self._is_better = _is_as_good(latest, highest, within_noise=True)
+        if self._is_better and "start" in known and not _is_far_ahead(latest, known["start"]):
+            self._is_better = _is_as_good(self._play(trainer, agent, further=True), known["further"])
+        if self._is_better:
+            known["saved"], known["highest"] = latest, latest if _is_as_good(latest, highest) else highest
+        self._is_current = self._is_better
+
+    def check_monitor_top_k(self, trainer: Trainer, current: torch.Tensor | None = None) -> bool:
+        if "latest" not in self._scores:  # The user's own metric has no episodes to compare.
+            return super().check_monitor_top_k(trainer, current)
+        is_better, self._is_better = self._is_better, False
+        return is_better and current is not None
+
+    def on_train_end(self, trainer: Any, agent: Any) -> None:
+        """Let the last policy challenge the saved one, which may have been lucky in its few episodes."""
+        super().on_train_end(trainer, agent)
+        self._judge_beginning(trainer, agent)
+        known = self._scores
+        if "latest" in known and not (self._is_current or _is_far_ahead(known["saved"], known["latest"])):
+            last, path = self._play(trainer, agent, further=True), self.best_model_path
+            saved = self._play(trainer, agent, path, further=True)
+            wins = saved is not None and _is_as_good(last, saved, within_noise=True)
+            if wins and _is_as_good(last, known.get("further", last)):
+                trainer.save_checkpoint(path, weights_only=True)
+                self._hold(known["latest"])
+        if excess := "saved" in known and _excess(known["saved"]):
+            limits = ", ".join(f"{name} <= {limit:g}" for name, limit in agent.extensions.limits().items())
+            rank_zero_warn(
+                f"No policy kept to {limits} in validation. best.ckpt came nearest, and is {excess:.3g} over."
+            )
+
+    def _judge_beginning(self, trainer: Any, agent: RLModule) -> None:
+        """Validate the best.ckpt that was there and the first weights, on today's env and objective."""
+        paths, self._unjudged = self._unjudged, []
+        if not paths:
+            return
+        scores, known = self._play(trainer, agent, paths[0]), self._scores
+        before = [known[name] for name in ("saved", "latest") if name in known]
+        if scores is not None and not any(s.shape == scores.shape and np.allclose(s, scores) for s in before):
+            if len(paths) > 1:
+                first = self._play(trainer, agent, paths[1])
+                if trainer.is_global_zero:
+                    earlier.set_aside(paths[:1], copy=True)  # It was the best for another task.
+                if _is_as_good(first, scores, within_noise=True):
+                    scores = first
+                    _replace(trainer, *paths)
+            further = self._play(trainer, agent, paths[0], further=True)
+            self._scores = {"start": scores, "highest": scores, "further": further}
+        if scores is not None:
+            self._hold(scores)
+        for path in paths[1:]:
+            trainer.strategy.remove_checkpoint(path)
+
+    def _hold(self, scores: Scores) -> None:
+        """best.ckpt now has these scores."""
+        self._scores["saved"], path = scores, self.best_model_path
+        self.best_model_score = self.kth_value = torch.tensor(float(scores[:, 0].mean()))
+        self.best_k_models, self.kth_best_model_path = {path: self.best_model_score}, path
+
+    def _play(self, trainer: Any, agent: RLModule, path: str | None = None, *, further: bool = False) -> Any:
+        """The scores of the agent or of a file's policy, on the validation's episodes or further ones."""
+        count = trainer.datamodule.settings.val_episodes
+        episodes = range(count, count + _FURTHER * count) if further else range(count)
+        with _acting_as(trainer, agent, path) as fits, torch.autocast(agent.device.type, enabled=False):
+            return (
+                self._scored(trainer, trainer.datamodule.play(agent, "val", episodes).episodes)
+                if fits
+                else None
+            )
+
+    def _scored(self, trainer: Any, episodes: dict[str, np.ndarray]) -> Scores | None:
+        if (score := episodes.get(str(self.monitor).removeprefix("val/"))) is None:
+            return None
+        over = trainer.lightning_module.extensions.excesses(episodes)
+        return np.stack([np.nan_to_num(score, nan=np.nanmean(score)), *over], 1)
+
+    def state_dict(self) -> dict[str, Any]:
+        return super().state_dict() | {"scores": {name: s.tolist() for name, s in self._scores.items()}}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        if state_dict["dirpath"] == self.dirpath:
+            super().load_state_dict(state_dict)
+        self._scores = {name: np.array(scores) for name, scores in state_dict["scores"].items()}
+
+
+@contextlib.contextmanager
+def _acting_as(trainer: Trainer, agent: RLModule, path: str | None) -> Iterator[bool]:
+    """Give the agent's policies the weights in a file, and then their own again. Says whether they fit."""
+    saved: dict[str, Any] = io.read(path)["state_dict"] if path and trainer.is_global_zero else {}
+    saved = trainer.strategy.broadcast(saved)
+    policies, fits = [member.policy for member in agent.role_agents], True
+    with contextlib.ExitStack() as undo:
+        for name, policy in agent.named_modules():
+            if saved and policy in policies:
+                own = copy.deepcopy(policy.state_dict())
+                undo.callback(policy.load_state_dict, own)
+                try:
+                    policy.load_state_dict({key: saved[f"{name}.{key}"] for key in own})
+                except (KeyError, RuntimeError):  # A layer has been replaced since.
+                    fits = False
+        yield fits
+
+
+def _replace(trainer: Trainer, old: str, new: str) -> None:
+    if trainer.is_global_zero:
+        fs, target = fsspec.url_to_fs(os.fspath(old))
+        fs.mv(fsspec.url_to_fs(new)[1], target)
