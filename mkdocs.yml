@@ -64,3 +64,4 @@ nav:
       - glossary.md
       - benchmarks.md
       - limits.md
+      - CHANGELOG.md

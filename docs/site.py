@@ -1,4 +1,4 @@
-"""MkDocs hooks that bring the README and examples/ into the site, where links to them must work too."""
+"""MkDocs hooks that bring the README, the changelog and examples/ into the site, with working links."""
 
 import pathlib
 import re
@@ -10,7 +10,10 @@ ROOT = pathlib.Path(__file__).parent.parent
 
 
 def on_files(files: Files, config: Any) -> Files:
-    pages = {"index.md": (ROOT / "README.md").read_text("utf-8").replace("](docs/", "](")}
+    sources = {"index.md": "README.md", "CHANGELOG.md": "CHANGELOG.md"}
+    pages = {
+        page: (ROOT / name).read_text("utf-8").replace("](docs/", "](") for page, name in sources.items()
+    }
     for folder in ("examples", "examples/configs"):
         paths = sorted(p for p in (ROOT / folder).iterdir() if p.suffix in (".py", ".yaml"))
         pages[f"{folder}/index.md"] = f"# {folder}/\n\n" + "".join(

@@ -4,7 +4,7 @@ import pytest
 
 from tests.conftest import ROOT
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").rglob("*.md"))]
 GUIDE = ROOT / "docs/applied.md"
 
 
@@ -35,7 +35,8 @@ def test_the_applied_guide_at_full_size():
 def test_the_code_of_a_page_runs(page):
     if page.name == "several-agents.md":
         pytest.importorskip("mpe2")
-    code = re.sub(r"total_frames=[\d_]+", "total_frames=128, val_episodes=0, test_episodes=2", code_of(page))
+    episodes = "" if page.name == "offline.md" else ", val_episodes=0, test_episodes=2"  # It has no env.
+    code = re.sub(r"total_frames=[\d_]+", f"total_frames=128{episodes}", code_of(page))
     exec(code, scope := {"__name__": "page"})
     assert scope["data"].frames == 128
 
