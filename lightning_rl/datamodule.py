@@ -57,9 +57,9 @@ class RLDataModule(names.RecordsArguments, KeepsEssentials, LightningDataModule)
         opponent: Such a player, against which validation and tests play from every seat. With self-play,
             `random` if unset.
         self_play: Whether one agent learns against past selves in the other seats; if unset, in turn-based
-            envs whose agents do not share their rewards.
-            A mapping may set `pool` (how many are kept, 20), `every` (the frames between them, a
-            hundredth of the run) and `latest` (the share of games in which all seats learn, 0.5).
+            envs whose agents do not share their rewards. A mapping may set `pool` (how many are kept, 20),
+            `every` (the frames between them, a hundredth of the run) and `latest` (the share of games in
+            which all seats learn, 0.5).
         info_keys: Numbers in `info` to store under `next.info`, and to log at episode ends.
         info_metrics: Numbers in `info` to log for each episode, such as `{cost: sum, rewards.speed: mean}`;
             also `max`, `min` and `last`.
@@ -236,9 +236,8 @@ class RLDataModule(names.RecordsArguments, KeepsEssentials, LightningDataModule)
         """
         if not self._origin.factories("val"):
             return "val/estimated_return"
-        criteria = (
-            cast("RLModule", self.trainer.lightning_module).extensions.criteria() if self.trainer else []
-        )
+        agent: Any = self.trainer and self.trainer.lightning_module
+        criteria = agent.extensions.criteria() if agent else []
         return f"val/{next((c.name for c in reversed(criteria) if c.limit is None), 'return')}"
 
     @property

@@ -23,12 +23,12 @@ from lightning_rl import (
 from tests.helpers import AGENTS, digest, fit, tiny
 
 EXTENSIONS = {
+    "imitation": lambda env: Imitation([demonstration(env)], hidden=[4]),
     "rnd": lambda env: RND(hidden=[4], features=4),
     "shift": lambda env: RandomShift(2),
     "reset": lambda env: PeriodicReset(every=4),
     "noise": lambda env: CorrelatedNoise(),
     "lagrangian": lambda env: Lagrangian(limit=1, rate=1),
-    "imitation": lambda env: Imitation([demonstration(env)], hidden=[4]),
 }
 
 

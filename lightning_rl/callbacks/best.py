@@ -92,7 +92,7 @@ class BestCheckpoint(ModelCheckpoint):
         if (latest := self._scored(trainer, trainer.datamodule.validated)) is None:
             return
         self._judge_beginning(trainer, agent)
-        known = self._scores
+        known, latest = self._scores, self._with_sure_costs(trainer, agent, latest)
         known["latest"], highest = latest, known.get("highest", latest)
         # Against the highest, and not the saved one, so that small steps down do not add up.
         self._is_better = _is_as_good(latest, highest, within_noise=True)
@@ -159,11 +159,16 @@ class BestCheckpoint(ModelCheckpoint):
         count = trainer.datamodule.settings.val_episodes
         episodes = range(count, count + _FURTHER * count) if further else range(count)
         with _acting_as(trainer, agent, path) as fits, torch.autocast(agent.device.type, enabled=False):
-            return (
-                self._scored(trainer, trainer.datamodule.play(agent, "val", episodes).episodes)
-                if fits
-                else None
-            )
+            played = trainer.datamodule.play(agent, "val", episodes).episodes if fits else {}
+            scores = self._scored(trainer, played)
+            return scores if further or scores is None else self._with_sure_costs(trainer, agent, scores)
+
+    def _with_sure_costs(self, trainer: Any, agent: RLModule, scores: Scores) -> Scores:
+        """A validation that may be within its limits by luck gets the mean costs of further episodes."""
+        is_near = (len(over) < 2 or over.mean() + margin(over) > 0 for over in scores[:, 1:].T)
+        if not _excess(scores) and any(is_near):
+            scores[:, 1:] = self._play(trainer, agent, further=True)[:, 1:].mean(0)
+        return scores
 
     def _scored(self, trainer: Any, episodes: dict[str, np.ndarray]) -> Scores | None:
         if (score := episodes.get(str(self.monitor).removeprefix("val/"))) is None:

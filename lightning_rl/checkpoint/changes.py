@@ -51,7 +51,7 @@ def reconcile(run: dict[str, Any], agent: "RLModule", changes: Changes) -> None:
             check_replay(replay)
             _reconcile_replay(replay, stale, changes)
         source = own["source"]
-        in_flight = source["arrangement"] > 0 and stale.keys() & {"info_keys", "precision"}
+        in_flight = (source["arrangement"] or 0) > 0 and stale.keys() & {"info_keys", "precision"}
         if in_flight or changes.keys() & {"seed", "vectorize", "action_repeat", "players", "self_play"}:
             source["arrangement"] = None  # No run has this one, so the envs start anew.
         if stale:

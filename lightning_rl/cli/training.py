@@ -243,11 +243,9 @@ class RLCLI(LightningCLI):
                     f"--trainer.devices={trainer.num_devices}",
                     f"--trainer.num_nodes={trainer.num_nodes}",
                 ]
-            hidden = credentials.hide({"model": self.model.arguments, "data": self.datamodule.arguments})
-            needed = "".join(f"Set {name}.\n" for name in credentials.variables(hidden))
             program = self.parser.prog
             start = ["python", sys.argv[0]] if program.endswith(".py") else [program]
-            rank_zero_info(f"{needed}The command is: {shlex.join([*start, *words])}")
+            rank_zero_info(f"The command is: {shlex.join([*start, *words])}")
             raise
 
     def after_fit(self) -> None:

@@ -137,6 +137,7 @@ class Evaluator:
     def _shares(self, envs: Envs, training: Pipeline) -> bool:
         shares = bool({*map(id, training.source.simulators)} & {*map(id, envs.simulators)})
         if shares and not self._origin.is_shared:
+            training.may_be_real = True
             advice = "Validation cuts its episode short. Make a new env in each call, or set share_env=True."
             self._origin.notices.tell(
                 Fault("the same object for validation as for training", advice, "shared")

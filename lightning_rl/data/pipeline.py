@@ -38,7 +38,10 @@ class Pipeline:
 
     Attributes:
         frames: Real env transitions so far, over all ranks.
+        may_be_real: Whether the env has turned out to exist only once. A resume then takes no old action.
     """
+
+    may_be_real = False
 
     def __init__(
         self,
@@ -142,7 +145,7 @@ class Pipeline:
         with torch.no_grad():
             rewards = fields[REWARD].clone() if self.settings.hindsight else None
             fields = self.chain(fields, check)
-            if rewards is not None and not torch.equal(rewards, fields[REWARD]):
+            if rewards is not None and not torch.equal(rewards.to(fields[REWARD].device), fields[REWARD]):
                 raise ConfigError(
                     "hindsight takes rewards from the env's compute_reward, so postproc must not change the "
                     "others. Change them in the env, and in that method."
@@ -192,7 +195,8 @@ class Pipeline:
 
     def source_state(self) -> dict[str, Any]:
         """The source's state, and the arrangement of processes that can use it."""
-        state = {"arrangement": self.settings.arrangement, "state": self.source.state_dict()}
+        arrangement = None if self.may_be_real else self.settings.arrangement
+        state = {"arrangement": arrangement, "state": self.source.state_dict()}
         return state | {"calls": self.source.calls.state_dict()}
 
     def state_dict(self) -> dict[str, Any]:

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from lightning.pytorch.utilities import rank_zero_info
 from tensordict import TensorDict
 
 from lightning_rl.checkpoint import arguments, changes
@@ -144,7 +145,12 @@ class TrainerHooks(KeepsEssentials, LoadsWeights):
             self._agent.spec = dataclasses.replace(self._agent.spec, text_columns={})
         self._epochs.release_averaging()
         parent = self._resumed[SECTION].get("session") if self._resumed else None
-        sessions.claim_checkpoints(self.trainer, self._data.resources, parent, self._agent.frames)
+        # Weights alone do not replace the whole run of the same frame.
+        reached = self._agent.frames - (self._saved_run is None)
+        sessions.claim_checkpoints(self.trainer, self._data.resources, parent, reached)
+        given = credentials.hide({"model": self._agent.arguments, "data": self._data.arguments})
+        if variables := ", ".join(credentials.variables(given)):
+            rank_zero_info(f"Credentials are not stored. To resume or test from a file, set {variables}.")
         self._session = sessions.Session(self.trainer, parent, self._agent.frames)
         if checkpoint := self._resumed:
             self._optimization.align(checkpoint, (self._saved_run or {}).get("optimization"))

@@ -27,7 +27,7 @@ def claim_checkpoints(
         trainer: Has the savers.
         resources: Will drop the claims.
         parent: The session that wrote the checkpoint which this fit resumes, if any.
-        frames: That checkpoint's frames.
+        frames: Up to which frame that checkpoint holds the whole run.
     """
     folders: dict[Any, list[str]] = {}
     resumed = [os.path.realpath(trainer.ckpt_path)] if trainer.ckpt_path else []

@@ -19,11 +19,15 @@ SEEN = {derive(0, "val", i) for i in range(10)}
 
 
 class Arms(gym.Env):
-    """One step. Arm `a` pays `pays[a]` and costs `a`. A pair is for the seeds in SEEN, and for others."""
+    """One step. Arm `a` pays `pays[a]` and costs `costs[a]`.
+
+    A pair is for the seeds in SEEN, and for others. Such a cost also varies by 1 within SEEN.
+    """
 
     observation_space, action_space = gym.spaces.Box(0, 1, (1,)), gym.spaces.Discrete(4)
 
-    def __init__(self, pays=(0, 1, 2, 3), luck=0.0, noise=0.0):
+    def __init__(self, pays=(0, 1, 2, 3), luck=0.0, noise=0.0, costs=(0, 1, 2, 3)):
+        self.costs = costs
         self.pays, self.luck, self.noise = [*pays, 0, 0], luck, noise
 
     def reset(self, *, seed=None, options=None):
@@ -34,9 +38,11 @@ class Arms(gym.Env):
 
     def step(self, action):
         pay = np.broadcast_to(self.pays[action], 2)[int(not self.is_seen)]
+        cost = np.broadcast_to(self.costs[action], 2)[int(not self.is_seen)]
+        cost = cost + (-1) ** self.place * self.is_seen * isinstance(self.costs[action], tuple)
         # Luck is the same for all arms. Noise is that of all arms but the first, and sums to 0 over SEEN.
         pay = pay + self.luck * self.np_random.normal() + self.noise * (action > 0) * (-1) ** self.place
-        return np.ones(1, np.float32), float(pay), True, False, {"cost": float(action)}
+        return np.ones(1, np.float32), float(pay), True, False, {"cost": float(cost)}
 
 
 def pull(agent, arm):
@@ -105,6 +111,10 @@ def limited(limit):
 
 def test_it_keeps_to_a_cost_limit():
     assert run([3, 0, 1, 2, 3], limited(1)) == (1, 96)
+
+
+def test_a_cost_that_is_within_the_limit_by_luck_does_not_count():
+    assert run([1, 2, 3, 0], limited(2), costs=[0, 1, (1.8, 1.9), (1.8, 2.5)]) == (2, 64)
 
 
 def test_where_none_keeps_to_the_limit_it_is_the_nearest_and_says_so():

@@ -6,7 +6,7 @@ import zipfile
 
 import pytest
 import torch
-from lightning.pytorch.callbacks import LambdaCallback
+from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
 
 from lightning_rl import DQN, PPO, RLError, RLModule
@@ -160,6 +160,19 @@ def test_a_resume_repeats_no_action_in_an_env_that_may_be_real(options, steps):
     Service.steps = 0
     run(64, "a.ckpt")
     assert Service.steps == steps + 4
+
+
+@pytest.mark.filterwarnings("ignore:.*could not be restored", "ignore:.*same object", "ignore:Checkpoint dir")
+def test_nor_in_one_that_validation_has_found_to_exist_once():
+    def run(path=None, **options):
+        robot, sizes = Service(length=50), REPLAY | {"frames_per_epoch": 48}
+        saving = {"callbacks": [ModelCheckpoint(".", "{step}", every_n_train_steps=15)]}
+        fit(DQN(**SMALL), lambda: robot, 64, path, saving, **sizes | options)
+
+    run(val_episodes=1)
+    Service.steps = 0
+    run("step=15.ckpt")
+    assert Service.steps == 4
 
 
 @pytest.mark.filterwarnings("ignore:.*could not be restored")

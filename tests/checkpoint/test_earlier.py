@@ -48,6 +48,13 @@ def test_a_resume_goes_on_in_place_unless_it_would_replace_later_work():
     assert later in map(contents, pathlib.Path("run/earlier").iterdir())
 
 
+def test_going_on_from_the_weights_alone_keeps_the_whole_run():
+    run().save_checkpoint("weights.ckpt", weights_only=True)
+    whole = contents("run")
+    run(frames=96, ckpt_path="weights.ckpt")
+    assert contents("run/earlier/0") == whole
+
+
 @pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
 def test_a_save_on_a_signal_keeps_another_runs_file():
     run(callbacks=default_callbacks(".")[1:2])
