@@ -77,7 +77,7 @@ FEATURES = {
     ),
     "onnx": (TRAINED + "export(best, 'policy.onnx')", "policy.onnx"),
     "video": (TRAINED + "record(best, 'agent.mp4', max_steps=5)", "agent.mp4"),
-    "report": (TRAINED + "report('lightning_logs', 'out', metric='train/return')", "curves.png"),
+    "report": (TRAINED + "report('lightning_logs', 'out', metric='test/return')", "curves.png"),
     "sweep": (
         "open('c.yaml', 'w').write('{model: PPO, data: {env: CartPole-v1, total_frames: 64}}')\n"
         "sweep('c.yaml', space={'model.gamma': [0.9, 0.99]}, trials=2)",

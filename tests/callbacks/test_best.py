@@ -1,6 +1,8 @@
 """Which policy best.ckpt holds. A script decides the policy of each epoch, so the right choice is known."""
 
+import os
 import pathlib
+import sys
 import types
 
 import gymnasium as gym
@@ -11,7 +13,7 @@ import torch
 
 from lightning_rl import PPO, RLCLI, Imitation, Lagrangian, RLModule, default_callbacks
 from lightning_rl.core.seeds import derive
-from tests.helpers import ROLLOUT, digest, fit
+from tests.helpers import ROLLOUT, digest, fit, python
 
 pytestmark = pytest.mark.filterwarnings("ignore:Checkpoint directory")
 #: The seeds of a validation's ten episodes.
@@ -176,3 +178,19 @@ def test_the_command_tests_that_file_and_reports_its_cost(capsys):
     printed = capsys.readouterr().out
     assert "Test return: 1.0" in printed
     assert "Test lagrangian/cost: 1 (limit: 1)" in printed
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform == "win32", reason="needs gloo")
+@pytest.mark.parametrize("strategy", ["ddp", "ddp_spawn"])
+def test_two_ranks_keep_to_a_limit_that_training_leaves(strategy):
+    run([1], limited(1), folder="first")
+    words = f"--model PPO --model.init_from first/best.ckpt --data.env {__name__}.Arms --data.seed 0"
+    words += " --data.total_frames 128 --data.frames_per_cycle 16 --data.frames_per_epoch 32 --model.lr 0.1"
+    words += f" --trainer.accelerator cpu --trainer.devices 2 --trainer.strategy {strategy}"
+    limit = "--model.extensions=[{class: Lagrangian, limit: 1, rate: 0, gain: 0}]"
+    os.environ["MASTER_ADDR"] = "127.0.0.1"
+    printed = python("-m", "lightning_rl", "fit", *words.split(), limit).stdout
+    assert "Test lagrangian/cost: 1 (limit: 1)" in printed
+    folder = "lightning_logs/version_0/checkpoints"
+    assert held(f"{folder}/best.ckpt")[0] == 1 < held(f"{folder}/last.ckpt")[0]

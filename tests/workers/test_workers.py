@@ -168,8 +168,7 @@ def test_a_dead_worker_is_noticed_although_its_env_has_forked(capfd):
 def test_nothing_outlives_a_killed_parent():
     before = set(os.listdir("/dev/shm"))
     code = """if __name__ == "__main__":
-        from lightning_rl.workers.shared import SharedArrays
-from tests import toys, helpers
+        from tests import toys, helpers
         helpers.fit(helpers.DQN(), lambda: toys.Faulty("hang", "hung"), 1e6, workers=2, num_envs=2)"""
     with subprocess.Popen([sys.executable, "-c", code]) as parent:
         while not pathlib.Path("hung").exists() and parent.poll() is None:
