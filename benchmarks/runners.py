@@ -29,7 +29,7 @@ def ours(
     agent_class = getattr(lightning_rl, w.agent)
     # The clock, like a progress bar, need not see every batch. That would go for this file's empty hook too,
     # whose cost is to be measured. Another checkout may lack the module.
-    if hook != "on_train_batch_end" and (unwatched := sys.modules.get("lightning_rl.loop.unwatched")):
+    if hook != "on_train_batch_end" and (unwatched := sys.modules.get("lightning_rl.trainer.unwatched")):
         unwatched.INDIFFERENT.add(__name__)
 
     class Timed(L.Callback):

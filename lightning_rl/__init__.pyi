@@ -26,13 +26,11 @@ from .callbacks.progress import FramesProgressBar as FramesProgressBar
 from .callbacks.video import VideoRecorder as VideoRecorder
 from .cli.sweeping import sweep as sweep
 from .cli.training import RLCLI as RLCLI
-from .collect.roles import Role as Role, Roles as Roles
 from .core.fields import Step as Step
 from .core.names import Component as Component, resolve_component as resolve_component
 from .core.ranks import Ranks as Ranks
-from .data.dataset import read_dataset as read_dataset
 from .datamodule import RLDataModule as RLDataModule
-from .envs.tuples import TupleAgents as TupleAgents
+from .datasets.dataset import read_dataset as read_dataset
 from .errors import (
     ConfigError as ConfigError,
     RLError as RLError,
@@ -44,17 +42,18 @@ from .extension import Cycle as Cycle, Extension as Extension
 from .extensions.correlated_noise import CorrelatedNoise as CorrelatedNoise
 from .extensions.imitation import Imitation as Imitation
 from .extensions.lagrangian import Lagrangian as Lagrangian
-from .extensions.mixing import QMIX as QMIX, VDN as VDN
 from .extensions.periodic_reset import PeriodicReset as PeriodicReset
 from .extensions.random_shift import RandomShift as RandomShift
 from .extensions.rnd import RND as RND
-from .loop.team import Team as Team
 from .losses.latent import balanced_kl as balanced_kl, mix_uniform as mix_uniform
 from .losses.offline import advantage_weight as advantage_weight, expectile_error as expectile_error
 from .losses.ppo import clipped_surrogate as clipped_surrogate, value_error as value_error
 from .losses.reduction import standardize as standardize, weighted_mean as weighted_mean
 from .losses.symlog import symexp as symexp, symlog as symlog
 from .module import RLModule as RLModule
+from .multiagent.mixing import QMIX as QMIX, VDN as VDN
+from .multiagent.team import Team as Team
+from .multiagent.tuples import TupleAgents as TupleAgents
 from .needs import Criterion as Criterion, Needs as Needs, Sequences as Sequences
 from .networks.actors import Decision as Decision, Explorer as Explorer, StatefulActor as StatefulActor
 from .networks.attention import Attention as Attention
@@ -105,5 +104,6 @@ from .tools.recording import record as record
 from .tools.reporting import report as report
 from .update.objective import Loss as Loss, Objective as Objective
 from .update.observations import by_observation as by_observation
+from .workers.cpus import Role as Role, Roles as Roles
 
 __version__: str

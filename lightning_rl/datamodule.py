@@ -13,20 +13,21 @@ from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 
 from lightning_rl.buffers.base import Buffer
 from lightning_rl.checkpoint.format import pack
-from lightning_rl.collect.roles import Machine, Roles
-from lightning_rl.core import credentials, names, private_lightning
-from lightning_rl.core.overrides import KeepsEssentials, essential
+from lightning_rl.core import credentials, names
 from lightning_rl.core.ranks import Ranks
-from lightning_rl.data import assembly
-from lightning_rl.data.columns import stored_form
-from lightning_rl.data.config import DataConfig
-from lightning_rl.data.evaluation import Evaluation, Evaluator
-from lightning_rl.data.loader import CycleLoader
-from lightning_rl.data.origin import Origin
-from lightning_rl.data.pipeline import Pipeline
+from lightning_rl.datasets.columns import stored_form
 from lightning_rl.envs.calls import Call
 from lightning_rl.errors import ConfigError, RunError
+from lightning_rl.pipeline import assembly
+from lightning_rl.pipeline.config import DataConfig
+from lightning_rl.pipeline.evaluator import Evaluation, Evaluator
+from lightning_rl.pipeline.inputs import Inputs
+from lightning_rl.pipeline.pipeline import Pipeline
 from lightning_rl.specs import EnvSpec
+from lightning_rl.trainer import private_lightning
+from lightning_rl.trainer.essentials import KeepsEssentials, essential
+from lightning_rl.trainer.loader import CycleLoader
+from lightning_rl.workers.cpus import Machine, Roles
 from lightning_rl.workers.placement import assume
 
 if TYPE_CHECKING:
@@ -174,7 +175,7 @@ class RLDataModule(names.RecordsArguments, KeepsEssentials, LightningDataModule)
     ) -> None:
         super().__init__()
         self._given = self.settings = DataConfig.given(locals())
-        self._origin = Origin(locals())
+        self._origin = Inputs(locals())
         self.factory = self._origin.factory
         stored = {f"{kind}_space": stored_form(space) for kind, space in self._origin.spaces.items()}
         self._all_arguments = self.all_arguments() | stored
@@ -386,7 +387,7 @@ class RLDataModule(names.RecordsArguments, KeepsEssentials, LightningDataModule)
         if origin.dataset is None and settings.is_all_warm_up:
             rank_zero_warn("learning_starts is not below total_frames, so nothing will be learnt.")
         parts = (self.factory, origin.first, self._postproc, plan.collector, origin.training, saved_rows)
-        self.pipeline = assembly.assemble(settings, *parts, view, ranks, self.resources, origin.notices)
+        self.pipeline = assembly.assemble(settings, *parts, view, ranks, self.resources, origin.env_warnings)
         if origin.rows is not None:
             agent.dataset_split = origin.record
         origin.rows, origin.training, self._is_open = None, None, True

@@ -12,33 +12,33 @@ from tensordict import TensorDict
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from lightning_rl.checkpoint import claims
-from lightning_rl.collect import inference
+from lightning_rl.checkpoint import limits
+from lightning_rl.compiler.tracing import Accesses
 from lightning_rl.core import names
 from lightning_rl.core.fields import DISCOUNT, REWARD, TERMINATED, Step
 from lightning_rl.core.ranks import Ranks
 from lightning_rl.core.seeds import derive, isolated
-from lightning_rl.data.view import AgentView, is_small
 from lightning_rl.datamodule import RLDataModule
 from lightning_rl.errors import ConfigError, RunError, check_int, check_range
-from lightning_rl.loop import building
-from lightning_rl.loop.agent_steps import agent_steps
-from lightning_rl.loop.extensions import Extensions
-from lightning_rl.loop.lifecycle import TrainerHooks
-from lightning_rl.loop.objectives import all_objectives
-from lightning_rl.loop.team import Team
-from lightning_rl.loop.warm_start import WarmStart
+from lightning_rl.multiagent.team import Team
 from lightning_rl.needs import Needs, Sequences
 from lightning_rl.networks.builder import Architecture, Networks
 from lightning_rl.networks.normalizers import reward_normalizer
-from lightning_rl.networks.policy import Policy
 from lightning_rl.networks.target import Target, updaters
+from lightning_rl.pipeline.view import AgentView, is_small
+from lightning_rl.policy import inference
+from lightning_rl.policy.policy import Policy
 from lightning_rl.schedules import Schedule, Scheduled
 from lightning_rl.specs import EnvSpec
+from lightning_rl.trainer import building
+from lightning_rl.trainer.agent_steps import agent_steps
+from lightning_rl.trainer.extensions import Extensions
+from lightning_rl.trainer.hooks import TrainerHooks
+from lightning_rl.trainer.objectives import all_objectives
+from lightning_rl.trainer.warm_start import WarmStart
 from lightning_rl.update.objective import Objective
+from lightning_rl.update.optimizer_config import OptimizerConfig, own_rate
 from lightning_rl.update.preparing import prepare
-from lightning_rl.update.recipe import Recipe, own_rate
-from lightning_rl.update.tracing import Accesses
 
 Agent = TypeVar("Agent", bound="RLModule")
 
@@ -134,8 +134,10 @@ class RLModule(names.RecordsArguments, TrainerHooks):
         self.gamma, self.n_step = check_range("gamma", gamma, 0, 1), check_int("n_step", n_step)
         if self.on_policy and self.n_step > 1:
             raise ConfigError(f"n_step does not apply to {type(self).__name__}, which is on-policy.")
-        self.recipe = Recipe(names.resolve_component("optimizer", optimizer, Optimizer), lr_by_part or {})
-        if (bound := own_rate(self.recipe.factory)) is not None and not self.sets("lr"):
+        self.optimizer_config = OptimizerConfig(
+            names.resolve_component("optimizer", optimizer, Optimizer), lr_by_part or {}
+        )
+        if (bound := own_rate(self.optimizer_config.factory)) is not None and not self.sets("lr"):
             lr = bound
         elif bound not in (None, lr):
             raise ConfigError(f"lr is {lr}, but optimizer has an lr of {bound}. Give only one.")
@@ -347,7 +349,7 @@ class RLModule(names.RecordsArguments, TrainerHooks):
                 raise ConfigError(f"{self._source} does not fit the agent's own: its {difference}.{hint}")
             return
         # On the CPU, so that a seed gives the same weights on every device.
-        with torch.device("cpu"), claims.within(self.allowance):
+        with torch.device("cpu"), limits.within(self.size_limit):
             building.build(self, spec, self._architecture)
         self.spec = spec
         for member in self.role_agents:
@@ -392,14 +394,14 @@ class RLModule(names.RecordsArguments, TrainerHooks):
     def fresh_parameters(self, draw: int) -> dict[str, Tensor]:
         """In a fit: new first values of the parameters, by name. A `draw` is the same on all ranks."""
         twin = copy.deepcopy(self)
-        twin.spec = twin.allowance = None
+        twin.spec = twin.size_limit = None
         with isolated(derive(self._data.settings.seed, "fresh weights", draw), self.device):
             twin.build_for(cast(EnvSpec, self.spec))
         return {name: parameter.detach() for name, parameter in twin.named_parameters()}
 
     def configure_optimizers(self) -> Any:
         """One optimizer for each objective. An override may return any form that Lightning documents."""
-        return self.recipe.make(self, self.all_objectives())
+        return self.optimizer_config.make(self, self.all_objectives())
 
     @functools.wraps(LightningModule.log)
     def log(self, *args: Any, **kwargs: Any) -> None:

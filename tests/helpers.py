@@ -8,9 +8,10 @@ import torch
 from lightning.pytorch.plugins import MixedPrecision
 
 from lightning_rl import BC, DQN, IQL, PPO, PQN, SAC, TD3, TD3BC, TDMPC2, XQC, DreamerV3, RLDataModule
-from lightning_rl.loop.optimization import arrange
 from lightning_rl.specs import EnvSpec, Space
+from lightning_rl.trainer.optimization import arrange
 from lightning_rl.update.engine import Engine
+from tests.internals import internals
 
 SMALL = {"hidden": [16]}
 ROLLOUT = {"frames_per_cycle": 32, "batch_size": 16, "passes": 2}
@@ -135,7 +136,7 @@ def score(agent, env, frames, **options):
 
 def built(agent, observation_space, action_space, mask=None):
     spaces = Space.of(observation_space, "observation"), Space.of(action_space, "action")
-    agent.build_for(EnvSpec(*spaces, mask))
+    internals(agent).build_for(EnvSpec(*spaces, mask))
     return agent
 
 

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from lightning_rl.buffers.base import row_bytes
-from lightning_rl.buffers.memory import check_fits, free_addresses, free_memory
 from lightning_rl.core.fields import Fields
+from lightning_rl.core.memory import check_fits, free_addresses, free_memory
 from lightning_rl.errors import ConfigError
 
 

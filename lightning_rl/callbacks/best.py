@@ -13,9 +13,10 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.utilities import rank_zero_warn
 
-from lightning_rl.checkpoint import earlier, io
+from lightning_rl.checkpoint import io
 from lightning_rl.core.statistics import margin
 from lightning_rl.module import RLModule
+from lightning_rl.trainer import earlier
 
 #: A close call is decided on this many times `val_episodes` further episodes.
 _FURTHER = 5

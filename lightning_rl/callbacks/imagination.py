@@ -15,12 +15,12 @@ from torch import Tensor
 from lightning_rl.checkpoint.io import write_files
 from lightning_rl.core.seeds import isolated
 from lightning_rl.errors import ConfigError, check_int
-from lightning_rl.loop.reporting import run_directory
 from lightning_rl.networks.encoders import Pixels, leaf_name
 from lightning_rl.networks.modes import Mode
 from lightning_rl.specs import pick
 from lightning_rl.tools.playing import episode, single_env
 from lightning_rl.tools.recording import as_gif, unused, writer_for
+from lightning_rl.trainer.reporting import run_directory
 
 
 class ImaginationRecorder(Callback):

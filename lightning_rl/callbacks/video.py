@@ -6,9 +6,9 @@ from typing import Any, cast
 from lightning.pytorch import Callback, LightningModule, Trainer
 
 from lightning_rl.errors import ConfigError, check_int
-from lightning_rl.loop.reporting import run_directory
 from lightning_rl.module import RLModule
 from lightning_rl.tools.recording import film, unused, writer_for
+from lightning_rl.trainer.reporting import run_directory
 
 
 class VideoRecorder(Callback):

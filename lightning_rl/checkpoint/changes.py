@@ -6,7 +6,7 @@ Most arguments need nothing here, since nothing saved depends on them.
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from lightning_rl.checkpoint.claims import check_replay
+from lightning_rl.checkpoint.limits import check_replay
 from lightning_rl.core import credentials, names
 from lightning_rl.errors import ConfigError
 

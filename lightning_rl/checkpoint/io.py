@@ -20,7 +20,7 @@ from lightning.pytorch.plugins.io import TorchCheckpointIO
 from lightning_rl.checkpoint.format import SECTION, upgrade
 from lightning_rl.errors import CheckpointError, RLError
 
-_claimed: set[str] = set()
+_locked: set[str] = set()
 
 
 def read(path: str | os.PathLike[str]) -> dict[str, Any]:
@@ -57,10 +57,10 @@ def _unmapped(checkpoint: dict[str, Any]) -> dict[str, Any]:
 
 
 @contextlib.contextmanager
-def claim(path: str | os.PathLike[str]) -> Iterator[None]:
-    """Keep other processes from writing a local checkpoint. The OS drops the claim if this one dies."""
+def lock(path: str | os.PathLike[str]) -> Iterator[None]:
+    """Keep other processes from writing a local checkpoint. The OS drops the lock if this one dies."""
     fs, inner = fsspec.url_to_fs(os.fspath(path))
-    if not isinstance(fs, LocalFileSystem) or (real := os.path.realpath(inner)) in _claimed:
+    if not isinstance(fs, LocalFileSystem) or (real := os.path.realpath(inner)) in _locked:
         yield
         return
     folder, name = os.path.split(real)
@@ -77,11 +77,11 @@ def claim(path: str | os.PathLike[str]) -> Iterator[None]:
         pass
     except OSError as error:
         raise CheckpointError(f"Cannot write the checkpoint {path}: {error.strerror}.") from error
-    _claimed.add(real)
+    _locked.add(real)
     try:
         yield
     finally:
-        _claimed.remove(real)
+        _locked.remove(real)
         with contextlib.suppress(OSError):
             os.remove(lock.lock_file)
         lock.release()
@@ -134,7 +134,7 @@ class AtomicCheckpointIO(TorchCheckpointIO):
         self, checkpoint: dict[str, Any], path: Any, storage_options: Any | None = None
     ) -> None:
         try:
-            with claim(path), _replacing(path, **(storage_options or {})) as file:
+            with lock(path), _replacing(path, **(storage_options or {})) as file:
                 torch.save(checkpoint, file)
         except (OSError, RuntimeError) as error:
             # Torch's writer fails again as it closes, and that error hides the first.

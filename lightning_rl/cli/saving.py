@@ -13,11 +13,11 @@ from lightning.pytorch.cli import SaveConfigCallback
 
 from lightning_rl.callbacks.best import BestCheckpoint
 from lightning_rl.callbacks.defaults import last_saver
-from lightning_rl.checkpoint import earlier
 from lightning_rl.checkpoint.format import SECTION
 from lightning_rl.cli.options import INHERITED
 from lightning_rl.errors import check_range
-from lightning_rl.loop.reporting import run_directory
+from lightning_rl.trainer import earlier
+from lightning_rl.trainer.reporting import run_directory
 
 
 def savers(

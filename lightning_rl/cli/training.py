@@ -22,17 +22,18 @@ from lightning_utilities.core.imports import module_available
 
 import lightning_rl
 from lightning_rl.callbacks.progress import FramesProgressBar
-from lightning_rl.checkpoint import claims
+from lightning_rl.checkpoint import limits
 from lightning_rl.checkpoint.arguments import KINDS
 from lightning_rl.cli.options import BASES, merge
 from lightning_rl.cli.parts import Part
 from lightning_rl.cli.saving import SaveConfig, run_folder, savers
-from lightning_rl.core import configs, credentials, names, private_lightning
+from lightning_rl.core import configs, credentials, names
 from lightning_rl.datamodule import RLDataModule
 from lightning_rl.errors import ConfigError, RLError, suggestion
-from lightning_rl.loop.refusals import strategy_refusal
-from lightning_rl.loop.signals import Stopped
 from lightning_rl.module import RLModule
+from lightning_rl.trainer import private_lightning
+from lightning_rl.trainer.refusals import strategy_refusal
+from lightning_rl.trainer.signals import Stopped
 
 _COMMANDS = ("fit", "validate", "test")
 _UNION_CHATTER = re.compile(r"Does not validate|Subtypes:|Errors:|Given value|.*NoneType|Problem with")
@@ -193,13 +194,13 @@ class RLCLI(LightningCLI):
             raise
 
     def _construct(self, part: str, direct: dict[str, Any], cls: type, /, **arguments: Any) -> Any:
-        allowance = claims.allowance(self._merged.ckpt_path) if part == "model" else None
-        with claims.within(allowance):
+        size_limit = limits.size_limit(self._merged.ckpt_path) if part == "model" else None
+        with limits.within(size_limit):
             revived = {name: names.revive(f"--{part}.{name}", value, KINDS) for name, value in direct.items()}
             parsed = self._merged.parts[part].written({k: v for k, v in arguments.items() if k not in direct})
             made = cls(**credentials.reveal(parsed, f"--{part}") | revived)
         if isinstance(made, RLModule):
-            made.allowance = allowance
+            made.size_limit = size_limit
         return made
 
     def instantiate_trainer(self, **kwargs: Any) -> Trainer:

@@ -1,1 +1,1 @@
-"""A policy in envs gives chunks; evaluation; CPU roles."""
+"""A policy in envs gives chunks."""

@@ -10,9 +10,9 @@ from torch import Tensor, nn
 from lightning_rl.core import private_torch
 from lightning_rl.core.fields import BEHAVIOUR_LOG_PROB, DONE, EXPLORATION, STATE, Fields
 from lightning_rl.envs.base import Envs
+from lightning_rl.multiagent.policy import AnyPolicy
 from lightning_rl.networks.modes import Mode
-from lightning_rl.networks.policy import Behaviour
-from lightning_rl.networks.team_policy import AnyPolicy
+from lightning_rl.policy.policy import Behaviour
 
 
 def tensors_of(policy: nn.Module) -> list[Tensor]:

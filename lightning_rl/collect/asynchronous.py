@@ -28,7 +28,7 @@ from lightning_rl.envs.calls import Call, CallLog
 from lightning_rl.envs.factory import EnvFactory
 from lightning_rl.envs.faults import Fault
 from lightning_rl.envs.layout import Layout
-from lightning_rl.networks.team_policy import AnyPolicy
+from lightning_rl.multiagent.policy import AnyPolicy
 from lightning_rl.workers.pool import WAITED, WorkerPool
 from lightning_rl.workers.shared import SharedArrays
 from lightning_rl.workers.worker import Supervision, WorkerLost
@@ -79,7 +79,7 @@ class _Host:
         arrays[VALID][slot, self._part] = True
         for key, value in chunk.fields.items():
             arrays[key][slot, self._part, :steps] = value.cpu().numpy()
-        return chunk.notices
+        return chunk.env_warnings
 
     def state_dict(self) -> dict[str, Any]:
         return self._collector.state_dict() | {"random": global_state(_CPU)}
@@ -173,7 +173,9 @@ class AsyncCollector(Source):
     def _receive(self, order: _Order) -> Chunk:
         if order.chunk is None:
             start = time.perf_counter()
-            notices = [notice for index in range(len(self._pool.workers)) for notice in self._await(index)]
+            env_warnings = [
+                warning for index in range(len(self._pool.workers)) for warning in self._await(index)
+            ]
             self._our_wait += time.perf_counter() - start
             arrays, slot = self._arrays, order.slot
             steps = arrays[_TAKEN][slot].min()
@@ -181,7 +183,7 @@ class AsyncCollector(Source):
             fields = {key: torch.from_numpy(arrays[key][slot, :, :steps].copy()) for key in keys}
             lost = arrays[_LOST][slot] | self._replaced
             self._replaced[:] = False
-            order.chunk = Chunk(fields, lost if lost.any() else None, notices)
+            order.chunk = Chunk(fields, lost if lost.any() else None, env_warnings)
         return order.chunk
 
     def _await(self, index: int) -> Sequence[Fault]:

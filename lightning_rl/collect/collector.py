@@ -26,12 +26,12 @@ class Chunk:
     Attributes:
         fields: The transitions.
         lost: A mask of the envs whose open episode was lost just before this chunk, if any.
-        notices: The faults that allowed going on.
+        env_warnings: The faults that allowed going on.
     """
 
     fields: Fields
     lost: np.ndarray | None = None
-    notices: Sequence[Fault] = ()
+    env_warnings: Sequence[Fault] = ()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -131,7 +131,7 @@ class Collector(Source):
         arrays = {key: _with_time(value, steps) for key, value in row.items()}
         inputs, outputs = ([(arrays[k], row[k]) for k in keys] for keys in (self._inputs, self._outputs))
         lost, self._lost = self._lost, None
-        notices: list[Fault] = []
+        env_warnings: list[Fault] = []
         acting.refresh()
         for t in range(steps):
             for array, value in inputs:
@@ -148,9 +148,9 @@ class Collector(Source):
             except Fault as fault:
                 fault.step = t
                 raise
-            while self.envs.notices:
-                notices.append(notice := self.envs.notices.pop(0))
-                notice.step = t
+            while self.envs.env_warnings:
+                env_warnings.append(warning := self.envs.env_warnings.pop(0))
+                warning.step = t
             for array, value in outputs:
                 array[:, t] = value
             acting.forget(acting.tensors[DONE])
@@ -158,13 +158,15 @@ class Collector(Source):
                 mark_truncated(arrays, (failed, t - 1))
             elif failed is not None:
                 lost = failed if lost is None else lost | failed
-        return self._chunk(arrays, steps, lost, notices)
+        return self._chunk(arrays, steps, lost, env_warnings)
 
-    def _chunk(self, arrays: Row, steps: int, lost: np.ndarray | None, notices: Sequence[Fault]) -> Chunk:
+    def _chunk(
+        self, arrays: Row, steps: int, lost: np.ndarray | None, env_warnings: Sequence[Fault]
+    ) -> Chunk:
         self.calls.steps += steps
         if arrays[VALID].all():
             del arrays[VALID]
-        return Chunk({key: self._as_tensor(array) for key, array in arrays.items()}, lost, notices)
+        return Chunk({key: self._as_tensor(array) for key, array in arrays.items()}, lost, env_warnings)
 
     def _is_unusable(self) -> bool:
         for values in self._watched:

@@ -70,9 +70,9 @@ class CompiledCollector(Collector):
             tensor.copy_(rows[-1][key])
         for key, place in self._attributes.items():
             setattr(*place, rows[-1][key])
-        (lost, self._lost), notices = (self._lost, None), self.envs.notices.copy()
-        self.envs.notices.clear()
-        return self._chunk(arrays, steps, lost, notices)
+        (lost, self._lost), env_warnings = (self._lost, None), self.envs.env_warnings.copy()
+        self.envs.env_warnings.clear()
+        return self._chunk(arrays, steps, lost, env_warnings)
 
     def _read_attributes(self) -> Fields:
         return {key: getattr(*place) for key, place in self._attributes.items()}

@@ -90,6 +90,6 @@ def mark_truncated(fields: Mapping[Key, Any], index: Any) -> None:
     fields[DONE][index] = True
 
 
-def gaps(fields: Any) -> Tensor:
+def padding(fields: Any) -> Tensor:
     """The rows that only pad the start of a turn-based player's lane, within or between its episodes."""
     return ~(fields[VALID] | fields[DONE])

@@ -5,7 +5,7 @@ from typing import Any
 import psutil
 from gymnasium.vector import SyncVectorEnv, VectorEnv
 
-from lightning_rl.buffers.memory import check_fits, free_memory
+from lightning_rl.core.memory import check_fits, free_memory
 from lightning_rl.envs.base import Envs
 from lightning_rl.envs.factory import EnvFactory
 from lightning_rl.envs.layout import Layout

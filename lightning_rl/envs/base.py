@@ -21,7 +21,7 @@ class Envs:
     Attributes:
         row: See `Row`. `next.observation` is always the true successor, never a reset one.
         device: Where the row's tensors are, or None if it holds NumPy arrays.
-        notices: For the caller to take after a step: `InfoNames`, and faults that matter only to learning.
+        env_warnings: For the caller to take after a step: `InfoNames`, and faults that allow going on.
         envs: The env objects in this process.
         simulators: The same, without their wrappers.
         calls: What `start` and `restore` repeat. The caller keeps it up.
@@ -29,7 +29,7 @@ class Envs:
 
     row: Row
     layout: Layout
-    notices: list[Fault]
+    env_warnings: list[Fault]
     calls: CallLog
     device: torch.device | None = None
     envs: Sequence[Any] = ()
@@ -83,7 +83,7 @@ class LocalEnvs(Envs):
                 "env gives the same object each time, so several envs would step one simulator. "
                 "Make a new env in each call."
             )
-        self.layout, self.notices = layout, []
+        self.layout, self.env_warnings = layout, []
         self.calls, self.envs = CallLog(), envs
         self._read, self._cast = read, ActionCaster(layout.spec.action, self.device)
         self._use(row)

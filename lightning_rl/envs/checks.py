@@ -49,7 +49,7 @@ class ObservationCheck:
     """Finds observations that the networks would confuse with others.
 
     One value outside a discrete space, such as -1 for "none", has a one-hot form of its own: all zeros.
-    It is a notice, and a second value is an error.
+    It is a warning, and a second value is an error.
     """
 
     def __init__(self, spec: EnvSpec, floats: torch.dtype) -> None:
@@ -60,21 +60,21 @@ class ObservationCheck:
         self._strays: dict[Key, Tensor] = {}
 
     def __call__(self, fields: Fields) -> list[Fault]:
-        """The notices about the observations that were acted on in an `[envs, time]` chunk."""
-        notices = []
+        """The env_warnings about the observations that were acted on in an `[envs, time]` chunk."""
+        env_warnings = []
         for key in tuple(self._large):
             if fields[key].abs().max() > _EXACT:
                 self._large.remove(key)
                 bad = fields[key].abs() > _EXACT
                 what = f"{fields[key][bad][0]:.3g} in {'.'.join(key)}, where float32 skips whole numbers"
                 advice = "If those matter, subtract an offset in the env, or use precision 64-true."
-                notices.append(located(Fault(what, advice, ("large", key)), bad))
+                env_warnings.append(located(Fault(what, advice, ("large", key)), bad))
         for key, space in self._categories.items():
             if (bad := outside(space, fields[key])).any():
                 if VALID in fields:
                     bad &= fields[VALID].reshape(*bad.shape[:2], *[1] * (bad.ndim - 2))
-                notices += self._stray(key, space, fields[key], bad) if bad.any() else []
-        return notices
+                env_warnings += self._stray(key, space, fields[key], bad) if bad.any() else []
+        return env_warnings
 
     def _stray(self, key: Key, space: Space, values: Tensor, bad: Tensor) -> list[Fault]:
         # For each element, its first stray value; until there is one, a value that is none.

@@ -11,13 +11,13 @@ from gymnasium.vector import AutoresetMode, VectorEnv, VectorWrapper
 
 from lightning_rl.core import names
 from lightning_rl.envs import atari
-from lightning_rl.envs.games import is_game
 from lightning_rl.envs.repeat import ActionRepeat
-from lightning_rl.envs.seating import Seating
 from lightning_rl.envs.simulators import SelfResetting, as_vector_env
-from lightning_rl.envs.team import TeamEnv, Wanted
 from lightning_rl.envs.wrappers import check_normalizers
 from lightning_rl.errors import ConfigError, check_int, install_hint, require, suggestion
+from lightning_rl.multiagent.env import TeamEnv, Wanted
+from lightning_rl.multiagent.games import is_game
+from lightning_rl.multiagent.lineup import Seating
 from lightning_rl.specs import EnvSpec, Space
 
 ENV_KINDS = (gym.Env, VectorEnv)

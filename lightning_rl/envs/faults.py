@@ -7,12 +7,12 @@ from lightning_rl.errors import ConfigError, RunError
 
 
 class Fault(ConfigError, RunError):
-    """Raised if the data is unusable, and otherwise kept as a notice, which becomes one warning.
+    """Raised if the data is unusable, and otherwise kept as a warning, which becomes one warning.
 
     Args:
         what: What the env gave, naming the key.
         advice: A sentence on what follows or what to do.
-        topic: Of notices with one topic, only the first is shown.
+        topic: Of env_warnings with one topic, only the first is shown.
 
     Attributes:
         env: The env's number within the batch that is being stepped, if one can be named.
@@ -46,15 +46,15 @@ class Fault(ConfigError, RunError):
 
 
 class InfoNames(Fault):
-    """A notice that is no warning: names that `info` has had. One env cannot tell which ones no env gives."""
+    """The names that `info` has had. They travel with warnings, since one env cannot tell what all lack."""
 
     def __init__(self, names: set[str]) -> None:
         super().__init__("info")
         self.names, self.args = names, (names,)
 
 
-class Notices:
-    """Turns notices into warnings, one for each topic.
+class EnvWarnings:
+    """Turns env_warnings into warnings, one for each topic.
 
     Attributes:
         info_names: Those of all `InfoNames` so far.
@@ -67,10 +67,10 @@ class Notices:
     def __contains__(self, topic: Any) -> bool:
         return topic in self._told
 
-    def tell(self, notice: Fault) -> None:
+    def tell(self, warning: Fault) -> None:
         """Warn, unless this topic has come up before."""
-        if isinstance(notice, InfoNames):
-            self.info_names |= notice.names
-        elif notice.topic not in self._told:
-            self._told.add(notice.topic)
-            warnings.warn(str(notice), stacklevel=1)
+        if isinstance(warning, InfoNames):
+            self.info_names |= warning.names
+        elif warning.topic not in self._told:
+            self._told.add(warning.topic)
+            warnings.warn(str(warning), stacklevel=1)

@@ -28,7 +28,7 @@ class Reader:
         batch: The leading shape of every value: empty for one env.
 
     Attributes:
-        notices: Faults that allow going on, for the caller to take.
+        env_warnings: Faults that allow going on, for the caller to take.
     """
 
     def __init__(self, layout: Layout, batch: tuple[int, ...] = ()) -> None:
@@ -43,7 +43,7 @@ class Reader:
             self._leaves.append((key, paths.get(key), batch + shape, dtype, safe))
         self._unseen = set(layout.infos())
         self._names: set[str] = set()
-        self.notices: list[Fault] = []
+        self.env_warnings: list[Fault] = []
 
     def __call__(self, observation: Any, info: Any) -> Row:
         """The observation's leaves and any mask, each in its right shape."""
@@ -139,7 +139,7 @@ class Reader:
     def _report(self, names: list[str]) -> None:
         if new := {*names} - self._names:
             self._names |= new
-            self.notices.append(InfoNames(new))
+            self.env_warnings.append(InfoNames(new))
 
 
 def _argument(key: Key) -> str:

@@ -49,8 +49,8 @@ class SerialEnvs(LocalEnvs):
             self._snapshots[i].check_calls_can_repeat(functools.partial(self._reset, i, seed))
 
     def _take_notices(self, i: int) -> None:
-        while self._read.notices:
-            self.notices.append(self._read.notices.pop(0).at(i))
+        while self._read.env_warnings:
+            self.env_warnings.append(self._read.env_warnings.pop(0).at(i))
 
     def step(self) -> None:
         actions = self._cast(self.row)
@@ -61,7 +61,7 @@ class SerialEnvs(LocalEnvs):
                 self._step(i, self._cast.one(actions, i))
             except Fault as fault:
                 raise fault.at(i) from fault.__cause__
-            if self._read.notices:
+            if self._read.env_warnings:
                 self._take_notices(i)
 
     def _step(self, i: int, action: Any) -> None:

@@ -40,7 +40,7 @@ class Vector(LocalEnvs):
         self._snapshot.lasting.load_state_dict(fresh)
         self.device = first.device if isinstance(first, torch.Tensor) else None
         self._attach([env], read, layout, layout.row(env.num_envs, self.device))
-        self.notices, self._read_one = read.notices, Reader(layout)
+        self.env_warnings, self._read_one = read.env_warnings, Reader(layout)
 
     def reset(self, seeds: Sequence[int]) -> None:
         separate = isinstance(self.env.unwrapped, (SyncVectorEnv, AsyncVectorEnv))
@@ -110,7 +110,7 @@ class Vector(LocalEnvs):
             advice = (
                 "Its value is needed at a time limit. Put each env's last observation in info['final_obs']."
             )
-            self.notices.append(Fault("no final_obs at a truncation", advice))
+            self.env_warnings.append(Fault("no final_obs at a truncation", advice))
 
     def _take_final(self, done: Any, info: dict[str, Any]) -> None:
         if not (present := _FINAL & info.keys()):

@@ -14,8 +14,8 @@ from gymnasium.wrappers.utils import RunningMeanStd
 
 from lightning_rl.envs.repeat import ActionRepeat
 from lightning_rl.envs.simulators import SelfResetting
-from lightning_rl.envs.team import TeamEnv
 from lightning_rl.errors import ConfigError
+from lightning_rl.multiagent.env import TeamEnv
 
 #: The attributes of Gymnasium's wrappers that outlast an episode.
 _LASTING: dict[type, tuple[str, ...]] = {

@@ -14,8 +14,8 @@ from lightning_rl.core.fields import (
     VALID,
     Fields,
     flatten,
-    gaps,
     mark_truncated,
+    padding,
     to_tensordict,
 )
 from lightning_rl.postproc.chain import Postproc
@@ -37,12 +37,12 @@ class NStep(Postproc):
 
     def __call__(self, chunk: TensorDict) -> TensorDict:
         fields = flatten(chunk)
-        has_gaps = VALID in fields and bool(gaps(fields).any())
+        has_padding = VALID in fields and bool(padding(fields).any())
         fields.setdefault(VALID, torch.ones_like(fields[DONE]))
         if self.pending:
             fields = {k: torch.cat([self.pending[k].to(v), v], 1) for k, v in fields.items()}
-        if has_gaps:  # They must not come between the pending rows and the new ones.
-            order = (~gaps(fields))[..., 0].argsort(dim=1, stable=True)
+        if has_padding:  # They must not come between the pending rows and the new ones.
+            order = (~padding(fields))[..., 0].argsort(dim=1, stable=True)
             lanes = torch.arange(len(order), device=order.device)[:, None]
             fields = {key: value[lanes, order] for key, value in fields.items()}
         ready = max(fields[REWARD].shape[1] - self.delay, 0)

@@ -7,7 +7,7 @@ import torch
 from tensordict import TensorDict
 from torch import Tensor
 
-from lightning_rl.core.fields import DONE, REWARD, VALID, gaps
+from lightning_rl.core.fields import DONE, REWARD, VALID, padding
 from lightning_rl.errors import shape_error
 from lightning_rl.postproc.chain import Postproc
 
@@ -122,7 +122,7 @@ class RunningReturn(Postproc):
         reward, done = (self.rewards(chunk) if self.rewards else chunk[REWARD]).clone(), chunk[DONE]
         factors = torch.full_like(reward, self.gamma)
         if VALID[0] in chunk.keys():  # noqa: SIM118
-            reward, factors = reward.masked_fill(gaps(chunk), 0), factors.masked_fill(gaps(chunk), 1)
+            reward, factors = reward.masked_fill(padding(chunk), 0), factors.masked_fill(padding(chunk), 1)
         if self.carry is not None:
             reward[:, 0] += factors[:, 0] * self.carry.to(reward)
         factors = factors.masked_fill(done.roll(1, 1), 0)

@@ -17,13 +17,13 @@ from torch import Tensor, nn
 from tqdm.auto import tqdm
 
 from lightning_rl.checkpoint.io import write_files
-from lightning_rl.collect.inference import act, infer
 from lightning_rl.core.fields import MASK, STATE, Fields
 from lightning_rl.core.private_torch import tree_map
 from lightning_rl.envs.layout import ActionCaster, Layout
 from lightning_rl.errors import ConfigError, RunError, require
 from lightning_rl.module import RLModule
-from lightning_rl.networks.probing import random_inputs
+from lightning_rl.policy.inference import act, infer
+from lightning_rl.policy.probing import random_inputs
 from lightning_rl.specs import Key, pick
 from lightning_rl.tools.playing import PathLike, output_file
 

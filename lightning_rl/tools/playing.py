@@ -9,12 +9,12 @@ from gymnasium.vector import VectorEnv
 
 from lightning_rl.checkpoint import arguments, io
 from lightning_rl.checkpoint.format import upgrade
-from lightning_rl.collect.inference import numeric_action
 from lightning_rl.core.names import Component, revive
 from lightning_rl.envs.factory import EnvFactory
 from lightning_rl.envs.wrappers import unscaled_rewards
 from lightning_rl.errors import ConfigError
 from lightning_rl.module import RLModule
+from lightning_rl.policy.inference import numeric_action
 
 PathLike = str | os.PathLike[str]
 

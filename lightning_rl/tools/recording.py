@@ -15,10 +15,10 @@ from lightning_rl.checkpoint.io import write_files
 from lightning_rl.core.names import Component
 from lightning_rl.core.seeds import isolated
 from lightning_rl.envs.factory import EnvFactory
-from lightning_rl.envs.players import Player
-from lightning_rl.envs.team import TeamEnv
 from lightning_rl.errors import ConfigError, RLError, check_int, require
 from lightning_rl.module import RLModule
+from lightning_rl.multiagent.env import TeamEnv
+from lightning_rl.multiagent.players import Player
 from lightning_rl.tools.playing import PathLike, episode, output_file, saved_factory, single_env
 
 

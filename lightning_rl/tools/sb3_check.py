@@ -13,7 +13,7 @@ from torch.nn import functional
 
 from lightning_rl.errors import RunError
 from lightning_rl.module import RLModule
-from lightning_rl.networks.probing import random_inputs
+from lightning_rl.policy.probing import random_inputs
 from lightning_rl.specs import Space
 
 _ROWS = 128

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from lightning_rl.compiler.rewrites import computed_once
 from lightning_rl.core import private_torch
-from lightning_rl.update.rewrites import computed_once
 
 #: Before torch 2.13, the fused kernel of these devices steps even when it is told to skip.
 UNFUSED_DEVICES = {"mps"}

@@ -11,10 +11,10 @@ import torch
 from tensordict import TensorDict
 from torch import Tensor
 
+from lightning_rl.compiler.graph import Graph
 from lightning_rl.core.fields import Fields, flatten, to_tensordict
 from lightning_rl.errors import RunError
 from lightning_rl.networks.target import TargetUpdater
-from lightning_rl.update.graph import Graph
 from lightning_rl.update.step import HALT, TD_ERROR, ObjectiveStep, Stage
 
 

@@ -7,10 +7,10 @@ from typing import TypeAlias
 from tensordict import TensorDict
 from torch import Tensor, nn
 
+from lightning_rl.compiler.tracing import Accesses
 from lightning_rl.core.names import Component
 from lightning_rl.errors import check_range
 from lightning_rl.schedules import Schedule, Scheduled
-from lightning_rl.update.tracing import Accesses
 
 Metrics: TypeAlias = dict[str, Tensor]
 Loss: TypeAlias = tuple[Tensor, Metrics]

@@ -10,7 +10,7 @@ from lightning_rl.core.fields import RESTART, STATE, STEPS, flatten, nest, to_te
 from lightning_rl.needs import Sequences
 from lightning_rl.networks.memory import Trunk
 from lightning_rl.networks.normalizers import RewardNormalizer
-from lightning_rl.networks.policy import Policy
+from lightning_rl.policy.policy import Policy
 
 
 def normalized_rows(batch: TensorDict, policy: Policy) -> dict[str, Any]:

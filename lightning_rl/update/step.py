@@ -11,6 +11,8 @@ from tensordict import TensorDict
 from torch import Tensor
 from torch.optim import Optimizer
 
+from lightning_rl.compiler.rewrites import computed_once
+from lightning_rl.compiler.tracing import Accesses
 from lightning_rl.core import private_torch
 from lightning_rl.core.fields import Fields, to_tensordict
 from lightning_rl.core.ranks import Ranks
@@ -18,9 +20,7 @@ from lightning_rl.errors import ConfigError, shape_error
 from lightning_rl.specs import Key
 from lightning_rl.update.matching import Share
 from lightning_rl.update.objective import Loss, Objective
-from lightning_rl.update.rewrites import computed_once
 from lightning_rl.update.scaling import LossScale
-from lightning_rl.update.tracing import Accesses
 
 # Stages hand on one dictionary: the minibatch, and their own results under this prefix.
 WORK = "_update"

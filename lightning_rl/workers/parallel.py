@@ -34,8 +34,8 @@ class _Host:
     def step(self, waited: float) -> list[Fault]:
         self._waited[0] += waited
         self._envs.step()
-        notices, self._envs.notices = self._envs.notices, []
-        return notices
+        env_warnings, self._envs.env_warnings = self._envs.env_warnings, []
+        return env_warnings
 
     def adopt(self, calls: CallLog) -> None:
         self._envs.calls = calls
@@ -58,7 +58,7 @@ class ParallelEnvs(Envs):
     ) -> None:
         shapes = {key: ((num_envs, *s), dtype) for key, (s, dtype) in layout.shapes().items()}
         shared = SharedArrays({**shapes, WAITED: ((workers,), torch.float64)})
-        self.layout, self.row, self.notices, self.calls = layout, shared.views(), [], CallLog()
+        self.layout, self.row, self.env_warnings, self.calls = layout, shared.views(), [], CallLog()
         self._their_wait, self._our_wait = self.row.pop(WAITED), 0.0  # type: ignore[call-overload]
         host = functools.partial(_Host, factory, layout, replay_limit)
         self._pool = WorkerPool(host, workers, num_envs, shared, supervision)
@@ -83,7 +83,7 @@ class ParallelEnvs(Envs):
             worker.step()
         for index, worker in enumerate(self._pool.workers):
             try:
-                self.notices += worker.result() or ()
+                self.env_warnings += worker.result() or ()
             except WorkerLost as loss:
                 self._replace(index, loss)
                 lost = ~self.row[VALID][:, 0]

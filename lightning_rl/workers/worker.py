@@ -91,7 +91,7 @@ class Worker:
         self._started = False
 
     def step(self) -> None:
-        """Ask for the host's `step`, whose result is its notices, or None."""
+        """Ask for the host's `step`, whose result is its env_warnings, or None."""
         self._send(_STEP)
 
     def call(self, method: str, *arguments: Any) -> None:
@@ -190,8 +190,8 @@ def _serve(
                 if request == _STOP:
                     break
                 if request == _STEP:
-                    notices = host.step(time.perf_counter() - start)
-                    answer = pickle.dumps((notices, None)) if notices else _STEP
+                    env_warnings = host.step(time.perf_counter() - start)
+                    answer = pickle.dumps((env_warnings, None)) if env_warnings else _STEP
                 else:
                     method, arguments = pickle.loads(request)
                     answer = pickle.dumps((getattr(host, method)(*arguments), None))

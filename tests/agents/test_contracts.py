@@ -23,8 +23,8 @@ from lightning_rl import (
 )
 from lightning_rl.networks.modes import running_statistics
 from tests import toys
-from tests.data.test_offline import episodes
 from tests.helpers import REPLAY, ROLLOUT, SMALL, digest, fit, rows, trained, weights
+from tests.pipeline.test_offline import episodes
 
 
 class Counting(StatefulActor):

@@ -7,6 +7,7 @@ import torch
 from lightning_rl import PPO, SAC, TD3, TDMPC2, XQC, DreamerV3
 from tests import toys
 from tests.helpers import AGENTS, MODEL_BASED, OFFLINE, able, digest, fit, mostly_slow, score, tiny
+from tests.internals import engine_of
 
 CASES = [(name, continuous) for name, (_, continuous, _) in AGENTS.items() if name not in OFFLINE]
 CASES += [("PPO", True), ("SAC", False), ("DreamerV3", True)]
@@ -113,7 +114,7 @@ def test_kl_stop_skips_the_step_and_ends_the_cycle():
     agent = PPO(lr=0.05, target_kl=1e-5)
     _, trainer = fit(agent, "CartPole-v1", 192, frames_per_cycle=64, batch_size=64, passes=10)
     assert next(iter(trainer.optimizers[0].state.values()))["step"] == 3
-    assert agent._run.engine.updates == 6
+    assert engine_of(agent).updates == 6
 
 
 def test_sacs_temperature_follows_the_entropy():

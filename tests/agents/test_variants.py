@@ -6,6 +6,7 @@ import torch
 import lightning_rl
 from lightning_rl import DQN, PPO, SAC, TD3, RLModule
 from tests.helpers import REPLAY, SMALL, digest, fit, mlp, trained
+from tests.internals import internals
 
 RMSPROP = {"class": "RMSprop", "alpha": 0.99, "eps": 1e-5}
 FAST = {"tau": 0.1, "exploration_noise": 0.3, "normalize_observations": True}
@@ -35,7 +36,7 @@ def test_a_variant_is_its_base_with_other_defaults(name):
 
 def test_a2c_makes_one_update_of_each_rollout():
     data, _ = fit(lightning_rl.A2C(**SMALL), "CartPole-v1", 48, frames_per_cycle=24)
-    assert (data.settings.batch_size, data.settings.passes) == (24, 1)
+    assert (internals(data).settings.batch_size, internals(data).settings.passes) == (24, 1)
 
 
 def test_rainbows_priorities_can_be_turned_off():

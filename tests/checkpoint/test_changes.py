@@ -14,6 +14,7 @@ from lightning_rl import BC, DQN, IQL, PPO, PQN, SAC, TD3, TD3BC, RLDataModule, 
 from lightning_rl.checkpoint.arguments import parameters
 from tests import toys
 from tests.helpers import REPLAY, ROLLOUT, fit, rows, weights
+from tests.internals import engine_of, internals
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(could not be restored|not exact|starts afresh)")
 GOAL = spaces.Box(0, 1, (2,))
@@ -139,7 +140,7 @@ def test_an_agents_argument_is_applied_or_refused_by_name(cls, name):
         assert name in str(error)
     else:
         if name == "compile":
-            assert changed.agent._run.engine.compile
+            assert engine_of(changed.agent).compile
         else:
             assert not torch.equal(changed.weights, same.weights)
 
@@ -169,7 +170,7 @@ def length_of_test(run):
 
 
 def supervision(run):
-    return run.data.pipeline.source.envs._pool._supervision
+    return internals(run.data).pipeline.source.envs._pool._supervision
 
 
 def logged(name):
@@ -216,7 +217,7 @@ DATA = {
     "learning_starts": (100, {}),
     "buffer_size": (48, {}),
     "buffer_dir": ("replay", {}, lambda run: run.data.buffer.storage.allocator.directory),
-    "buffer_device": ("cpu", {}, lambda run: run.data.pipeline.settings.buffer_device),
+    "buffer_device": ("cpu", {}, lambda run: internals(run.data).pipeline.settings.buffer_device),
     "compact_images": (True, {}, lambda run: "pools" in saved_run(run)["buffer"]),
     "save_buffer": (False, {}, lambda run: saved_run(run)["buffer"] is None),
     "priority_alpha": (0.9, {"priority_alpha": 0.3}),
@@ -227,11 +228,11 @@ DATA = {
     "postproc": ([doubled], {}),
     "workers": (1, {}, has_logged("time/learner_wait")),
     "asynchronous": (True, {}, has_logged("train/policy_lag")),
-    "max_lag": (4, {"asynchronous": True}, lambda run: run.data.pipeline.source._slots),
+    "max_lag": (4, {"asynchronous": True}, lambda run: internals(run.data).pipeline.source._slots),
     "worker_timeout": (77, {"workers": 1}, lambda run: supervision(run).timeout),
     "worker_restarts": (2, {"workers": 1}, lambda run: supervision(run).restarts),
     "roles": (Roles(collector=Role(nice=1)), {"workers": 1}, lambda run: supervision(run).role.nice),
-    "acting_device": ("cpu", {}, lambda run: run.data.pipeline.settings.acting_device),
+    "acting_device": ("cpu", {}, lambda run: internals(run.data).pipeline.settings.acting_device),
     "env_replay_limit": (0, {}),
     "frames_per_epoch": (16, {}, lambda run: run.trainer.current_epoch),
     "frames_per_log": (64, {}, logged("critic/loss")),

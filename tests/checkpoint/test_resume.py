@@ -12,6 +12,7 @@ from lightning_rl import DQN, Postproc, RLDataModule
 from tests import toys
 from tests.checkpoint import runs
 from tests.helpers import REPLAY, SMALL, digest, fit, mostly_slow, python, rows, trainer
+from tests.internals import engine_of, internals
 
 QUICK = ["PPO", "CrossQ", "Rainbow"]
 
@@ -110,7 +111,7 @@ def test_without_replay_the_trained_policy_refills_and_updates_do_not_burst(weig
     resumed = DQN(epsilon=0, **SMALL)
     data, _ = fit(resumed, toys.Match, 10_100, "a.ckpt", **sizes)
     assert rows(data)["next", "reward"].flatten().tolist() == [1] * 100
-    assert resumed._run.engine.updates == 3 + (0 if weights_only else agent._run.engine.updates)
+    assert engine_of(resumed).updates == 3 + (0 if weights_only else engine_of(agent).updates)
 
 
 class Bonus(Postproc):
@@ -221,7 +222,7 @@ def test_a_wrappers_statistics_outlast_an_episode_that_is_lost():
     run("CartPole-v1", steps=17, **options)
     with pytest.warns(UserWarning, match="could not be restored"):
         _, data = run("CartPole-v1", "a.ckpt", **options)
-    assert data.pipeline.source.envs.envs[0].return_rms.count == pytest.approx(160, abs=0.01)
+    assert internals(data).pipeline.source.envs.envs[0].return_rms.count == pytest.approx(160, abs=0.01)
 
 
 def test_any_postproc_with_a_state_dict_resumes():

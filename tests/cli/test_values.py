@@ -12,6 +12,7 @@ from lightning_rl.cli.main import main
 from lightning_rl.core import configs, names
 from tests import toys
 from tests.helpers import REPLAY, SMALL, fit
+from tests.internals import internals
 
 TRICKY = [
     "007",
@@ -56,7 +57,7 @@ class Shop(toys.Counter):
 
 def received(*words):
     Shop.given = None
-    RLCLI(args=[*BASE, *words], run=False).datamodule.factory(1)
+    internals(RLCLI(args=[*BASE, *words], run=False).datamodule).factory(1)
     return repr(Shop.given)
 
 
@@ -107,7 +108,7 @@ def test_flags_as_people_type_them(option, wanted):
 
 
 def test_a_count_may_have_leading_zeros():
-    assert RLCLI(args=[*BASE, "--data.seed=010"], run=False).datamodule.settings.seed == 10
+    assert internals(RLCLI(args=[*BASE, "--data.seed=010"], run=False).datamodule).settings.seed == 10
 
 
 def test_config_files_merge_as_flags_do():
@@ -149,4 +150,5 @@ def test_a_subclass_may_still_edit_the_config():
         def before_instantiate_classes(self):
             self.config.data.init_args.env_kwargs["a"] = 2
 
-    assert Editing(args=[*BASE, "--data.env_kwargs.a=1"], run=False).datamodule.factory.env_kwargs == {"a": 2}
+    data = Editing(args=[*BASE, "--data.env_kwargs.a=1"], run=False).datamodule
+    assert internals(data).factory.env_kwargs == {"a": 2}

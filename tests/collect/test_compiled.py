@@ -9,6 +9,7 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from lightning_rl import DQN, PPO, ConfigError
 from lightning_rl.collect.compiled import CompiledCollector
 from tests.helpers import SMALL, digest, fit
+from tests.internals import internals
 
 SIZES = {"frames_per_cycle": 24, "batch_size": 24, "val_episodes": 0}
 
@@ -75,7 +76,7 @@ def chunks(agent, *callbacks, **env_kwargs):
     options = {"callbacks": list(callbacks), "enable_checkpointing": False}
     with pytest.warns(UserWarning, match="before any update"):
         data, _ = fit(agent, Drift, 96, with_trainer=options, **sizes)
-    assert isinstance(data.pipeline.source, CompiledCollector) == agent.compiled
+    assert isinstance(internals(data).pipeline.source, CompiledCollector) == agent.compiled
     return torch.cat(seen, 1)
 
 

@@ -13,6 +13,7 @@ from gymnasium.vector import VectorWrapper
 from lightning_rl import BC, DQN, PPO, SAC, RLError
 from tests import toys
 from tests.helpers import REPLAY, ROLLOUT, SMALL, built, fit, rows
+from tests.internals import internals
 from tests.toys import Odd
 
 UNIT, BYTES, FOUR = spaces.Box(-1, 1, (2,)), spaces.Box(0, 255, (2,), np.uint8), spaces.Discrete(4)
@@ -109,7 +110,7 @@ def test_two_values_outside_a_discrete_space_would_look_alike():
 
 def test_a_test_names_faults_too():
     data, trainer = run(lambda: Odd(UNIT))
-    data.factory._callable = lambda: Odd(UNIT, observation=[1, 2, 3])
+    internals(data).factory._callable = lambda: Odd(UNIT, observation=[1, 2, 3])
     with pytest.raises(RLError, match=r"shape \(3,\).*in an evaluation episode"):
         trainer.test(datamodule=data, model=trainer.lightning_module)
 

@@ -75,6 +75,6 @@ def test_a_test_refuses_a_misspelt_key_and_names_one_that_may_be_rare():
 
 
 def test_with_several_agents():
-    games = pytest.importorskip("tests.teams.games", exc_type=ImportError)
+    games = pytest.importorskip("tests.multiagent.games", exc_type=ImportError)
     with pytest.raises(RLError, match=r"no info\['costs'\].*Did you mean cost\?"):
         fit(DQN(**SMALL), games.Shifts, 48, info_keys=["costs"], **REPLAY)

@@ -21,8 +21,8 @@ from lightning_rl import (
 )
 from lightning_rl.cli.main import main
 from tests import toys
-from tests.data.test_offline import episodes
 from tests.helpers import REPLAY, ROLLOUT, SMALL, digest, fit, rows, trained, weights
+from tests.pipeline.test_offline import episodes
 
 
 class Diary(Extension):

@@ -6,8 +6,8 @@ from gymnasium import spaces
 from torch import ones
 
 import lightning_rl as rl
+from lightning_rl.compiler.graph import Graph
 from lightning_rl.specs import Space
-from lightning_rl.update.graph import Graph
 from tests.helpers import SMALL, built, trained
 
 BOX, THREE = Space.of(spaces.Box(-1, 1, (1,)), "action"), Space.of(spaces.Discrete(3), "action")

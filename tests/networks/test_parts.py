@@ -16,6 +16,7 @@ from lightning_rl.networks.normalizers import Moments
 from lightning_rl.networks.target import TargetUpdater
 from lightning_rl.specs import Space
 from tests.helpers import built
+from tests.internals import internals
 
 
 def space(gym_space):
@@ -105,7 +106,7 @@ def test_channels_first_and_last_give_the_same_pixels():
 def test_moving_one_agent_leaves_another_with_the_same_spec():
     one = built(SAC(), spaces.Box(0, 1), spaces.Box(2, 10))
     other, clone = SAC(), copy.deepcopy(one)
-    other.build_for(one.spec)
+    internals(other).build_for(one.spec)
     one.to("meta", torch.float64)
     assert one.actor.head.scale.centre.is_meta
     for agent in (other, clone):

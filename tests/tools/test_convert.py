@@ -22,6 +22,7 @@ from lightning_rl.cli.main import main
 from lightning_rl.core import configs
 from lightning_rl.tools import sb3_models
 from tests.helpers import REPLAY, ROLLOUT, fit, weights
+from tests.internals import internals
 from tests.toys import Any
 
 SEEN, BOX, CHOICE = (
@@ -252,7 +253,7 @@ def test_a_zoo_entry_becomes_a_config_that_runs():
     assert configs.read("c.yaml")["data"]["total_frames"] == 100_000
     words = "fit --config c.yaml --data.total_frames 64 --data.val_episodes 0 --data.test_episodes 0"
     cli = RLCLI(args=words.split())
-    agent, settings = cli.model, cli.datamodule.settings
+    agent, settings = cli.model, internals(cli.datamodule).settings
     assert (settings.frames_per_cycle, settings.passes, agent.spec.observation.shape) == (32, 3, (3, 4))
     wanted = {"lr": {"start": 1e-3, "end": 0}, "hidden": [8], "orthogonal_init": False}
     wanted |= {"normalize_observations": True, "normalize_rewards": False}

@@ -14,12 +14,13 @@ from examples import run_onnx
 from lightning_rl import BC, DQN, PPO, SAC, RLDataModule, RLError, VideoRecorder, export, record
 from lightning_rl.cli.main import main
 from lightning_rl.core.seeds import isolated
-from lightning_rl.networks.probing import random_inputs
+from lightning_rl.policy.probing import random_inputs
 from lightning_rl.tools.playing import episode
 from tests import toys
 from tests.conftest import ROOT
 from tests.helpers import REPLAY, ROLLOUT, SMALL, digest, fit, trainer
-from tests.matrix import Everything
+from tests.integration.matrix import Everything
+from tests.internals import internals
 
 
 def saved(agent, env, **options):
@@ -64,7 +65,7 @@ def test_pixels_masks_and_memory_are_inside(ending):
 def test_the_onnx_example_plays_as_the_agent_does():
     agent, data = saved(PPO(**SMALL), "CartPole-v1")
     main(["export", "--ckpt_path", "a.ckpt", "--output", "out/policy.onnx"])
-    ours = sum(step[2] for step in episode(agent, data.factory(1), 0, 500))
+    ours = sum(step[2] for step in episode(agent, internals(data).factory(1), 0, 500))
     assert run_onnx.play("out/policy.onnx", "CartPole-v1") == ours
 
 

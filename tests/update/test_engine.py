@@ -8,12 +8,12 @@ from gymnasium import spaces
 from torch import nn
 
 from lightning_rl import DQN, RLError
+from lightning_rl.compiler.graph import Graph
 from lightning_rl.core.fields import DONE, MASK, flatten, to_tensordict
 from lightning_rl.core.ranks import Ranks
 from lightning_rl.envs.layout import Layout
 from lightning_rl.update import adam
 from lightning_rl.update.adam import AdamStep
-from lightning_rl.update.graph import Graph
 from lightning_rl.update.step import UpdateContext
 from tests import toys
 from tests.helpers import (

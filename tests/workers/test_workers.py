@@ -18,6 +18,7 @@ from lightning_rl import DQN, PPO, SAC, TD3, RLError, Role, Roles
 from lightning_rl.workers.shared import SharedArrays
 from tests import toys
 from tests.helpers import REPLAY, ROLLOUT, SMALL, digest, fit, mostly_slow, rows
+from tests.internals import engine_of
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="reads affinity or /dev/shm")
 MODES = pytest.mark.parametrize("asynchronous", mostly_slow([False, True], [False]))
@@ -80,7 +81,7 @@ def test_asynchronous_runs_keep_their_ratio_and_lag_and_resume_exactly():
         trainer["enable_checkpointing"] = False
         data, _ = fit(agent, "Pendulum-v1", 160, ckpt_path, trainer, **sizes)
         stored = rows(data)["observation"]
-        assert (data.frames, len(stored.unique(dim=0)), agent._run.engine.updates) == (160, 158, 60)
+        assert (data.frames, len(stored.unique(dim=0)), engine_of(agent).updates) == (160, 158, 60)
         return digest(agent)
 
     assert run(callbacks=[Saver()]) == run("a.ckpt")

@@ -1,0 +1,1 @@
+"""Tracing a function of tensors, and running it as one compiled graph."""

@@ -1,0 +1,1 @@
+"""Reading logged episodes: tables, Minari's datasets and the user's own."""

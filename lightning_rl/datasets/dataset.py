@@ -1,0 +1,185 @@
+"""The user's dataset as transitions, whether it is a table, Minari's, or any iterable of episodes."""
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from tensordict import TensorDict
+
+from lightning_rl.collect.collector import Budget, Source
+from lightning_rl.core.fields import (
+    DONE,
+    MASK,
+    REWARD,
+    TERMINATED,
+    TRUNCATED,
+    Fields,
+    mark_truncated,
+    to_tensordict,
+)
+from lightning_rl.datasets.columns import check_columns
+from lightning_rl.datasets.logs import forbidden, missing_info, read_log
+from lightning_rl.datasets.tables import is_table
+from lightning_rl.datasets.transitions import Transitions
+from lightning_rl.envs.calls import Call, CallLog
+from lightning_rl.envs.checks import ObservationCheck, check_chunk, located, outside
+from lightning_rl.envs.faults import EnvWarnings, Fault
+from lightning_rl.envs.infos import find
+from lightning_rl.envs.layout import Layout
+from lightning_rl.envs.reading import Reader
+from lightning_rl.errors import ConfigError, require, suggestion
+from lightning_rl.specs import EnvSpec, Space, pick
+
+
+def open_minari(name: str) -> Any:
+    """The local Minari dataset with this id, or in this folder."""
+    minari = require("minari", "minari", "dataset needs Python 3.11 or later, and")
+    for folder in (os.path.join(name, "data"), name):
+        if os.path.exists(os.path.join(folder, "metadata.json")):
+            return minari.MinariDataset(folder)
+    if name not in (known := minari.list_local_datasets()):
+        raise ConfigError(
+            f"dataset: {name} is neither the folder nor the id of a local Minari dataset "
+            f"(`minari download` fetches public ones).{suggestion(name, known)}"
+        )
+    return minari.load_dataset(name)
+
+
+def open_dataset(
+    dataset: Any,
+    columns: Mapping[str, Any],
+    known: Mapping[str, Any],
+    floats: torch.dtype,
+    info_keys: tuple[str, ...],
+    env_warnings: EnvWarnings,
+) -> Transitions:
+    """Read a dataset into memory.
+
+    Args:
+        dataset: A table, a Minari id or folder, or an iterable of objects with `observations` (one more
+            than the steps), `actions`, `rewards`, `terminations`, `truncations` and perhaps `infos`.
+        columns: What a table's columns mean.
+        known: The fields of the `EnvSpec` that it must fit. The others come from the data.
+        floats: The type of floats.
+        info_keys: The numbers to keep from the episodes' `infos`, or from a table's columns.
+        env_warnings: Is told of the faults that allow going on.
+    """
+    if is_table(dataset):
+        return read_log(dataset, columns, known, floats, info_keys)
+    if columns:
+        raise ConfigError(
+            "columns applies to a table: a CSV, Excel, Parquet or NPZ file, a DataFrame or a dictionary."
+        )
+    episodes = open_minari(os.fspath(dataset)) if isinstance(dataset, (str, os.PathLike)) else dataset
+    kinds = ("observation", "action")
+    own: dict[str, Any] = {
+        k: Space.of(getattr(episodes, f"{k}_space"), k) for k in kinds if hasattr(episodes, f"{k}_space")
+    }
+    if missing := [kind for kind in kinds if kind not in own | dict(known)]:
+        raise ConfigError(f"dataset has no spaces of its own, so it needs an env or {missing[0]}_space.")
+    layout = Layout(EnvSpec(**own | dict(known)), info_keys, floats)
+    if difference := EnvSpec(**dict(known) | own).difference(layout.spec):
+        raise ConfigError(f"dataset does not fit the env: its {difference}.")
+    parts, observations = [], ObservationCheck(layout.spec, floats)
+    for number, episode in enumerate(episodes):
+        try:
+            fields = _transitions(episode, layout)
+            chunk = {key: value[None] for key, value in fields.items()}
+            check_chunk(chunk)
+            _check_actions(fields, layout.spec)
+            for warning in observations(chunk):
+                env_warnings.tell(_placed(warning, number))
+        except Fault as fault:
+            raise _placed(fault, number) from fault.__cause__
+        parts.append(fields)
+    if not parts:
+        raise ConfigError("dataset has no episodes.")
+    fields = {key: torch.cat([part.pop(key) for part in parts]) for key in list(parts[0])}
+    return Transitions(layout, fields, torch.arange(len(fields[REWARD])))
+
+
+def read_dataset(
+    dataset: Any, spec: EnvSpec, dtype: torch.dtype = torch.float32, columns: Mapping[str, Any] | None = None
+) -> TensorDict:
+    """A dataset's transitions as raw `[rows]` with a minibatch's keys, checked against an env's spaces.
+
+    Args:
+        dataset: As for `RLDataModule`: a table, a Minari id or folder, or an iterable of episodes.
+        spec: The env's spaces.
+        dtype: The type of floats.
+        columns: As for `RLDataModule`.
+    """
+    known = vars(spec) | {"action_mask": None}
+    rows = open_dataset(dataset, check_columns(columns or {}), known, dtype, (), EnvWarnings()).learnable()
+    return to_tensordict(rows.take(torch.arange(len(rows))))
+
+
+def _placed(fault: Fault, episode: int) -> Fault:
+    # An episode is read as a batch of steps, and checked as a chunk of one env.
+    step = "" if fault.env is None else f" at step {fault.env + fault.step}"
+    return fault.placed(f"in episode {episode}{step}", "The dataset")
+
+
+def _transitions(episode: Any, layout: Layout) -> Fields:
+    """An episode's `[steps, ...]` rows."""
+    for name in ("observations", "actions", "rewards", "terminations", "truncations"):
+        if not hasattr(episode, name):
+            raise Fault(f"a {type(episode).__name__} without the attribute {name}")
+    steps, infos = len(episode.rewards), getattr(episode, "infos", None) or {}
+    states, read, shapes = Reader(layout, (steps + 1,)), Reader(layout, (steps,)), layout.shapes()
+    inputs = states(episode.observations, infos)
+    values = {key: value[:-1] for key, value in inputs.items()}
+    values |= {("next", *key): value[1:] for key, value in inputs.items()}
+    for key, path, leaf in layout.spec.action.leaves(("action",)):
+        dtype = np.dtype(np.float64 if leaf.is_box else np.int64)
+        values[key] = read.conform(key, pick(episode.actions, path), (steps, *leaf.shape), dtype)
+    ends = {TERMINATED: episode.terminations, TRUNCATED: episode.truncations}
+    columns = {key: read.flag(key[-1], column) for key, column in ends.items()}
+    columns |= {
+        DONE: columns[TERMINATED] | columns[TRUNCATED],
+        REWARD: read.number("reward", episode.rewards),
+    }
+    for name in layout.info_keys:
+        if (found := find(infos, name)) is None:
+            raise missing_info(name, f"an episode has no {name} in its infos")
+        columns["next", "info", name] = read.number(f"info[{name!r}]", found[0][-steps:])
+    for key, column in columns.items():
+        values[key] = read.conform(key[-1:], column, (steps, 1), np.dtype(np.float64))
+    fields = {key: torch.from_numpy(np.array(value)).to(shapes[key][1]) for key, value in values.items()}
+    mark_truncated(fields, slice(-1, None))
+    return fields
+
+
+def _check_actions(rows: Fields, spec: EnvSpec) -> None:
+    """Refuse a discrete action that is outside its space, or that its mask forbids."""
+    for key, leaf in spec.actions.items():
+        if not leaf.is_box and (bad := outside(leaf, rows[key])).any():
+            raise located(
+                Fault(f"{rows[key][bad][0]} as {'.'.join(key)}, outside its space {leaf}"), bad[None]
+            )
+    if MASK in rows and (bad := forbidden(rows, spec)).any():
+        raise located(Fault("an action that its action_mask forbids", "Correct one of them."), bad[None])
+
+
+class Idle(Source):
+    """The source of an offline run, which collects nothing."""
+
+    def __init__(self) -> None:
+        self.calls = CallLog()
+
+    def call(self, call: Call) -> list[Any]:
+        raise ConfigError("call_envs reaches the envs that train, and an offline run has none.")
+
+    def start(self, seeds: Sequence[int]) -> None:
+        pass
+
+    def next(self, budget: Budget, frames: int) -> None:
+        pass
+
+    def state_dict(self) -> dict[str, Any]:
+        return {}
+
+    def restore(self, state: dict[str, Any], seeds: Sequence[int]) -> int:
+        return 0

@@ -1,0 +1,340 @@
+"""A table with one row for each decision, as transitions."""
+
+import contextlib
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import spaces
+
+from lightning_rl.core import names
+from lightning_rl.core.fields import DONE, MASK, REWARD, TERMINATED, TRUNCATED, Fields
+from lightning_rl.datasets import columns as meanings
+from lightning_rl.datasets.cells import Column, read_columns
+from lightning_rl.datasets.tables import Table, folded
+from lightning_rl.datasets.transitions import Transitions
+from lightning_rl.envs.checks import outside
+from lightning_rl.envs.layout import Layout
+from lightning_rl.errors import ConfigError
+from lightning_rl.specs import EnvSpec, Key, Space
+
+#: The names of a column that may order the rows.
+_TIMES = ("time", "timestamp", "datetime", "date", "day", "step", "timestep", "t", "frame_index")
+
+
+def read_log(
+    source: Any,
+    columns: Mapping[str, Any],
+    known: Mapping[str, Any],
+    floats: torch.dtype,
+    info_keys: tuple[str, ...] = (),
+) -> Transitions:
+    """Read a table. docs/offline.md says how its rows are understood.
+
+    Args:
+        source: The user's `dataset`.
+        columns: The user's `columns`.
+        known: The fields of the `EnvSpec` that are not to come from the data.
+        floats: The type of floats.
+        info_keys: The numbers from an env's `info` that the table must hold too.
+    """
+    named = {role: value for role, value in columns.items() if role != "categories"}
+    usual = (name for role, found in meanings.USUAL.items() if role not in named for name in found)
+    table = Table(source, [*names.strings(named), *usual])
+    roles = meanings.with_usual(columns, table) | {"info": {key: _info(table, key) for key in info_keys}}
+    uses: dict[str, set[str]] = {}
+    for role, value in roles.items():
+        for name in names.strings(value):
+            uses.setdefault(name, set()).add(role)
+    if "action" not in known and len(action := [*names.strings(roles["action"])]) == 1:
+        uses[action[0]].add("choice")
+    listed = columns.get("categories", {})
+    if unused := listed.keys() - uses.keys():
+        raise ConfigError(f"columns: categories names {min(unused)}, which is in no observation or action.")
+    categories = known.get("categories", {}) | listed
+    dtype = torch.zeros((), dtype=floats).numpy().dtype
+    log = _Log(table, roles, read_columns(table, uses, dtype, categories), dtype)
+    if "time" not in columns:
+        log.check_order()
+    if "next_observation" not in roles.keys() | columns.keys():
+        log.check_successors()
+    rows = log.transitions(known, categories, floats)
+    if "terminated" not in columns:
+        _check_losses(rows, table.title)
+    return rows
+
+
+def _info(table: Table, key: str) -> str:
+    for name in (key, f"{key}s", f"info.{key}", f"infos.{key}"):
+        if table.places(name):
+            return name
+    raise missing_info(key, f"{table.title} has no column {key}")
+
+
+def missing_info(key: str, lack: str) -> ConfigError:
+    """The error for a dataset without one of the `info_keys`."""
+    return ConfigError(
+        f"dataset: {lack}, and info_keys or the agent needs that number for every step. Add it, or if it is "
+        f"only to be logged, use info_metrics={{{key}: last}} in place of info_keys."
+    )
+
+
+def forbidden(rows: Fields, spec: EnvSpec) -> torch.Tensor:
+    """`[rows]`: whether a row's mask forbids its action."""
+    mask, first = rows[MASK], 0
+    found = torch.zeros(len(mask), dtype=torch.bool)
+    for key, leaf in spec.actions.items():
+        if not leaf.is_box:
+            starts = first + np.cumsum([0, *leaf.choices[:-1]]) - leaf.bounds()[0].ravel().astype(np.int64)
+            places = rows[key].reshape(len(mask), -1) + torch.from_numpy(starts)
+            found |= ~mask.gather(1, places.clamp(0, mask.shape[1] - 1)).all(1)
+            first += sum(leaf.choices)
+    return found
+
+
+def _check_losses(rows: Transitions, title: str) -> None:
+    """Refuse a log that would lose most of its rows or rewards with the last rows of its episodes."""
+    if rows.dangling is None:
+        return
+    sizes, is_lost = rows.column(REWARD)[:, 0].abs(), rows.dangling[rows.index]
+    shares = {"rows": (is_lost.sum() / len(rows), 0.5), "rewards": (sizes[is_lost].sum() / sizes.sum(), 0.75)}
+    for what, (share, most) in shares.items():
+        if share > most:
+            raise ConfigError(
+                f"dataset: {share:.0%} of the {what} of {title} would be lost, since an episode's last row "
+                "has no next observation. If episodes end there for good, mark those rows in a terminated "
+                "column. Otherwise, check episode in columns, or set terminated there to accept the loss."
+            )
+
+
+def _text_columns(
+    spec: EnvSpec, found: Mapping[str, Mapping[Key, tuple[list[str], Column]]]
+) -> dict[str, str]:
+    """The column of each part of the observation and action that has a text for each of its values."""
+    return {
+        ".".join((role, *key)): group[0]
+        for role in ("observation", "action")
+        for key, _, leaf in getattr(spec, role).leaves(())
+        for group, column in [found[role][key]]
+        if column.labels and leaf == Space.of(spaces.Discrete(len(column.labels)), role)
+    }
+
+
+class _Log:
+    """The rows that are not blank, by episode and then by time."""
+
+    def __init__(
+        self, table: Table, roles: dict[str, Any], cells: dict[str, Column], dtype: np.dtype[Any]
+    ) -> None:
+        self._table, self._roles, self._cells, self._dtype = table, roles, cells, dtype
+        blank = np.logical_and.reduce([column.is_empty() for column in cells.values()])
+        if blank.all():
+            raise ConfigError(f"dataset: {table.title} has no rows.")
+        self._order: Any = np.flatnonzero(~blank).astype(np.int32 if len(blank) < 2**31 else np.int64)
+        for name in self._names("reward", "action", "observation"):
+            self._check_total(name)
+        for role in (role for role in ("time", "episode") if role in roles):
+            keys = cells[roles[role]].values[self._order]
+            self._refuse(
+                cells[roles[role]].is_empty()[self._order],
+                roles[role],
+                "the cell is empty or marks a missing value.",
+            )
+            if (keys[1:] < keys[:-1]).any():
+                self._order = self._order[np.argsort(keys, kind="stable")]
+        if len(self._order) < len(blank) or (self._order[1:] < self._order[:-1]).any():
+            for column in cells.values():
+                column.values = column.values[self._order]
+        self._terminated, self._last, self._decides, self._shown = self._ends()
+
+    def _check_total(self, name: str) -> None:
+        values, end = self._cells[name].values, int(self._order[-1])
+        if values.ndim > 1 or self._cells[name].labels is not None:
+            return
+        above, last = values[:end], values[end]
+        is_sum = np.isclose(np.nansum(above, dtype=float), last, 1e-4, 0)
+        if is_sum and np.count_nonzero(above) > 5 and not (abs(above) >= abs(last)).any():
+            raise self._table.error(end, name, "it is the sum of the rows above. Remove the row of totals.")
+
+    def _unused(self, candidates: Sequence[str], role: str) -> tuple[str, np.ndarray] | None:
+        """The first of these columns that has no role yet and could have this one, and its numbers."""
+        used = {*map(folded, self._cells)}
+        for name in (name for name in candidates if self._table.places(name) and folded(name) not in used):
+            with contextlib.suppress(ConfigError):
+                column = read_columns(self._table, {name: [role]}, self._dtype, {})[name]
+                return name, column.values[self._order].reshape(len(self._order), -1)
+        return None
+
+    def check_order(self) -> None:
+        """Ask about a column of times that disagrees with the order of the rows."""
+        if found := self._unused(_TIMES, "time"):
+            name, times = found
+            problem = (
+                f"it is earlier than the row before. In columns, set time to {name} to order the rows by it, "
+                "or to None to keep their order."
+            )
+            self._refuse(np.append(False, (times[1:] < times[:-1]).any(1) & ~self._last[:-1]), name, problem)
+
+    def check_successors(self) -> None:
+        """Ask about a column of next observations that disagrees with the following row."""
+        for name in (name for name in self._names("observation") if self._cells[name].labels is None):
+            seen = self._cells[name].values.reshape(len(self._order), -1)
+            found = self._unused([f"next_{name}", f"{name}_next"], "reward")
+            if found and found[1].shape == seen.shape:
+                differs = ~np.isclose(found[1][:-1], seen[1:]).all(1) & ~self._last[:-1]
+                problem = (
+                    f"it is not the next row's {name}. In columns, give next_observation, or set that to "
+                    "None to take it from the next row."
+                )
+                self._refuse(np.append(differs, False), found[0], problem)
+
+    def _refuse(self, bad: np.ndarray, name: str, problem: str) -> None:
+        if (rows := np.flatnonzero(bad.reshape(len(bad), -1).any(1))).size:
+            raise self._table.error(int(self._order[rows].min()), name, problem)
+
+    def _refuse_empty(self, name: str, needed: Any) -> None:
+        problem = "the cell is empty or marks a missing value. Fill it in, or remove the episode."
+        if self._cells[name].labels is not None:
+            problem += " If a text such as NA is meant, list the column's texts under categories."
+        self._refuse(self._cells[name].is_empty() & needed, name, problem)
+
+    def _names(self, *roles: str) -> list[str]:
+        return list(names.strings([self._roles.get(role) for role in roles]))
+
+    def _numbers(self, name: str) -> np.ndarray:
+        column = self._cells[name]
+        if column.labels is not None:
+            raise ConfigError(f"columns: {name} holds categories, and must hold numbers.")
+        if column.values[0].size != 1:
+            raise ConfigError(
+                f"columns: {name} must have one number in each row, not {column.values[0].size}."
+            )
+        return column.values.reshape(-1)
+
+    def _flag(self, role: str) -> np.ndarray:
+        if role not in self._roles:
+            return np.zeros(len(self._order), bool)
+        values = self._numbers(self._roles[role])
+        bad = (values != 0) & (values != 1) & ~np.isnan(values)
+        problem = f"{role} must be true or false, or 1 or 0. If this is no such flag, set {role} to None."
+        self._refuse(bad, self._roles[role], problem)
+        return values == 1
+
+    def _ends(self) -> tuple[np.ndarray, ...]:
+        """For each row, whether it terminates, ends an episode, has an action, precedes a row without."""
+        terminated, changes = self._flag("terminated"), np.ones(len(self._order), bool)
+        changes[:-1] = False
+        if "episode" in self._roles:
+            episode = self._cells[self._roles["episode"]].values
+            changes[:-1] = episode[1:] != episode[:-1]
+        truncated = self._flag("truncated")
+        last = terminated | truncated | changes
+        if folded(self._roles.get("terminated", "")) in map(folded, meanings.DONE):
+            terminated &= ~truncated
+        if "time" in self._roles:
+            time = self._cells[self._roles["time"]].values
+            again = np.append(False, (time[1:] == time[:-1]) & ~last[:-1])
+            self._refuse(again, self._roles["time"], "its episode has another row for this time.")
+        # An episode's last row may hold only the observation that its last action led to.
+        decides = ~(
+            last & ~terminated & np.all([self._cells[n].is_empty() for n in self._names("action")], 0)
+        )
+        for name in self._names("observation", "action_mask"):
+            self._refuse_empty(name, True)
+        for name in self._names("action", "reward", "terminated", "truncated", "next_observation", "info"):
+            self._refuse_empty(name, decides)
+        for name, column in self._cells.items():
+            is_huge = abs(column.values) > np.finfo(self._dtype).max
+            self._refuse(is_huge, name, "the number is infinite, or too large.")
+        if not decides.any():
+            raise ConfigError(f"dataset: {self._table.title} has no row with an action.")
+        shown = np.append(~decides[1:], False) & ~changes
+        return terminated, last | shown, decides, shown
+
+    def _joined(self, group: list[str]) -> Column:
+        if len(group) == 1:
+            return self._cells[group[0]]
+        parts = [self._cells[name].values.reshape(len(self._order), -1) for name in group]
+        return Column(np.concatenate(parts, 1, dtype=np.result_type(self._dtype, *parts)))
+
+    def transitions(
+        self, known: Mapping[str, Any], listed: Mapping[str, Any], floats: torch.dtype
+    ) -> Transitions:
+        terminated, last, decides, shown = self._terminated, self._last, self._decides, self._shown
+        roles, cells, fields = self._roles, self._cells, dict(known)
+        found: dict[str, dict[Key, tuple[list[str], Column]]] = {}
+        for role in (role for role in ("observation", "action", "next_observation") if role in roles):
+            kind = role.removeprefix("next_")
+            groups = meanings.groups(role, roles[role], fields.get(kind), cells)
+            found[role] = {key: (group, self._joined(group)) for key, group in groups.items()}
+            text = {name: labels for name in self._names(role) if (labels := cells[name].labels) is not None}
+            if kind in fields and (unlisted := text.keys() - listed.keys()):
+                raise ConfigError(
+                    f"columns: {min(unlisted)} holds text, and its space does not say which number each "
+                    "stands for. List the texts in that order under categories."
+                )
+            fields["categories"] = fields.get("categories", {}) | text
+            if kind not in fields:
+                leaves = {key: column for key, (_, column) in found[role].items()}
+                fields[kind] = meanings.space_of(leaves, is_action=role == "action")
+        spec = EnvSpec(**fields)
+        if "text_columns" not in known:
+            spec = dataclasses.replace(spec, text_columns=_text_columns(spec, found))
+        for key, (group, column) in found.get("next_observation", {}).items():
+            if column.labels != (own := found["observation"][key])[1].labels:
+                raise ConfigError(f"columns: {group[0]} must have the same categories as {own[0][0]}.")
+        if "action_mask" in roles:
+            spec = dataclasses.replace(spec, action_mask=spec.action_mask or "action_mask")
+        layout = Layout(spec, tuple(roles["info"]), floats)
+        stored: Fields = {}
+        for part, leaves_found in found.items():
+            prefix = ("next", "observation") if part == "next_observation" else (part,)
+            for key, _, leaf in getattr(spec, prefix[-1]).leaves(()):
+                values = self._checked(part, *leaves_found[key], leaf, decides | (part == "observation"))
+                stored[(*prefix, *key)] = values.to(layout.shapes()[(*prefix, *key)][1])
+        if spec.action_mask:
+            stored[MASK] = self._mask(spec)
+            problem = "its row's action_mask forbids this action. Correct one of them."
+            self._refuse(forbidden(stored, spec).numpy() & decides, self._names("action")[0], problem)
+        numbers = {REWARD: roles["reward"]} | {("next", "info", k): c for k, c in roles["info"].items()}
+        ends = {key: self._numbers(name).astype(self._dtype) for key, name in numbers.items()}
+        ends |= {TERMINATED: terminated, TRUNCATED: last & ~terminated, DONE: last}
+        stored |= {key: torch.from_numpy(values)[:, None] for key, values in ends.items()}
+        dangling = last & ~terminated & decides & ~shown
+        index = torch.from_numpy(np.flatnonzero(decides).astype(self._order.dtype))
+        return Transitions(
+            layout, stored, index, None if "next_observation" in roles else torch.from_numpy(dangling)
+        )
+
+    def _checked(
+        self, role: str, group: list[str], column: Column, leaf: Space, used: np.ndarray
+    ) -> torch.Tensor:
+        if column.values[0].size != leaf.size:
+            raise ConfigError(
+                f"columns: {', '.join(group)} give {column.values[0].size} numbers in each row, but the "
+                f"space of {role} is {leaf}."
+            )
+        values = column.values.reshape(-1, *leaf.shape)
+        values = values if values.flags.writeable else values.copy()
+        if not (leaf.is_box and leaf.dtype.startswith("float")):
+            bad = values > np.floor(values)
+            bad |= False if leaf.is_box else outside(leaf, torch.from_numpy(values)).numpy()
+            bad = bad.reshape(len(bad), -1) & used[:, None]
+            name = group[int(bad.any(0).argmax())] if len(group) == leaf.size else " or ".join(group)
+            self._refuse(bad, name, f"the value is not in the space of {role}, {leaf}.")
+        return torch.from_numpy(values)
+
+    def _mask(self, spec: EnvSpec) -> torch.Tensor:
+        if "action_mask" not in self._roles or "next_observation" in self._roles:
+            raise ConfigError(
+                "columns: an action_mask needs the columns that hold it, and a log without next_observation. "
+                "Give those, or set one of the two to None."
+            )
+        group, choices = (
+            self._names("action_mask"),
+            Space("MultiBinary", (sum(spec.action.choices),), "int8", (0,), (1,)),
+        )
+        everywhere = np.ones(len(self._order), bool)
+        return self._checked("action_mask", group, self._joined(group), choices, everywhere).bool()

@@ -1,1 +1,0 @@
-"""What adapts Lightning's loop to cycles and frames."""

@@ -1,0 +1,75 @@
+"""The spaces of a PettingZoo env's roles, and its global state."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from lightning_rl.errors import ConfigError
+from lightning_rl.multiagent.games import Game
+from lightning_rl.multiagent.lineup import Seats
+from lightning_rl.specs import EnvSpec, Space, TeamSpec
+
+
+def mask_key(game: Game, agents: tuple[Any, ...], named: str | None) -> str | None:
+    """The key of these agents' legal actions: the one that the user has `named`, or PettingZoo's own."""
+    key, space = named or "action_mask", game.env.observation_space(agents[0])
+    infos = [game.infos()[agent] for agent in agents if agent in game.infos()] or game.infos().values()
+    is_there = (isinstance(space, spaces.Dict) and key in space.spaces) or any(key in info for info in infos)
+    is_discrete = not isinstance(game.env.action_space(agents[0]), spaces.Box)
+    return key if is_discrete and (named or is_there) else None
+
+
+def team_spec(game: Game, seats: Seats, mask: str | None, state: np.ndarray | None) -> TeamSpec:
+    """Of a game that has just been reset. `state` is its global state, if that is needed."""
+    specs = {}
+    for role, agents in seats.roles.items():
+        first, *others = (_spec(game.env, agent) for agent in agents)
+        for agent, other in zip(agents[1:], others, strict=True):
+            if difference := other.difference(first):
+                raise ConfigError(
+                    f"env: {agent} and {agents[0]} share the role {role}, but the {difference}. Give them "
+                    f"roles of their own, as in agent_roles={{{agent}: [{agent}]}}."
+                )
+        specs[role] = dataclasses.replace(first, action_mask=mask_key(game, agents, mask))
+    if mask and not any(spec.action_mask for spec in specs.values()):
+        raise ConfigError("action_mask needs discrete actions, and no agent that learns has those.")
+    space = None
+    if state is not None:
+        dtype = "uint8" if state.dtype == np.uint8 else "float32"
+        space = Space(
+            "Box", state.shape, dtype, *(((0,), (255,)) if dtype == "uint8" else ((-np.inf,), (np.inf,)))
+        )
+    return TeamSpec(seats.roles, specs, game.turn_based, tuple(seats.players), space)
+
+
+def _spec(env: Any, agent: Any) -> EnvSpec:
+    found = {}
+    for name in ("observation", "action"):
+        try:
+            found[name] = getattr(env, f"{name}_space")(agent)
+        except (AttributeError, KeyError, TypeError) as error:
+            raise ConfigError(
+                f"env: {name}_space({agent!r}) must give that agent's space: {error!r}."
+            ) from error
+    observation, action = (Space.of(space, f"{name} of {agent}") for name, space in found.items())
+    return EnvSpec(observation, action)
+
+
+def state_reader(game: Game) -> Callable[[], np.ndarray]:
+    """Gives the env's `state()`, or else all observations side by side, with zeros for absent agents."""
+    try:
+        game.env.state()
+    except NotImplementedError:
+        own = {agent: game.env.observation_space(agent) for agent in game.agents}
+        absent = {agent: np.zeros(spaces.flatdim(space)) for agent, space in own.items()}
+
+        def joined() -> np.ndarray:
+            seen = game.observations()
+            parts: Any = [spaces.flatten(own[a], seen[a]) if a in seen else absent[a] for a in own]
+            return np.concatenate(parts, dtype=np.float32)
+
+        return joined
+    return lambda: np.atleast_1d(game.env.state())

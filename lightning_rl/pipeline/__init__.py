@@ -1,0 +1,1 @@
+"""One rank's path for data, and the settings that shape it."""

@@ -1,0 +1,188 @@
+"""Validating and testing: in the training env's like, in other envs, and on held-out episodes."""
+
+import contextlib
+import dataclasses
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from lightning_rl.collect.collector import Collector
+from lightning_rl.collect.episodes import column_names
+from lightning_rl.core.fields import Fields
+from lightning_rl.core.ranks import Ranks
+from lightning_rl.core.seeds import derive, isolated
+from lightning_rl.core.statistics import margin
+from lightning_rl.envs.adapters import open_envs
+from lightning_rl.envs.base import Envs
+from lightning_rl.envs.calls import Call
+from lightning_rl.envs.factory import EnvFactory
+from lightning_rl.envs.faults import Fault
+from lightning_rl.envs.layout import ActionCaster, Layout
+from lightning_rl.errors import ConfigError
+from lightning_rl.evaluation.estimation import Estimator
+from lightning_rl.evaluation.playing import play
+from lightning_rl.networks.modes import Mode
+from lightning_rl.pipeline.assembly import acting_for
+from lightning_rl.pipeline.config import DataConfig
+from lightning_rl.pipeline.inputs import Inputs
+from lightning_rl.pipeline.pipeline import Pipeline
+from lightning_rl.pipeline.view import AgentView
+
+#: The share of unsupported choices beyond which an estimate comes with a warning.
+_DOUBTFUL = 0.1
+
+
+@dataclasses.dataclass
+class Evaluation:
+    """The result of `val` or `test`, the same on every rank.
+
+    Attributes:
+        metrics: What to log.
+        episodes: For those of the metrics that are means: each episode's value.
+    """
+
+    metrics: dict[str, float] = dataclasses.field(default_factory=dict)
+    episodes: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
+
+
+class Evaluator:
+    """Has the envs and estimators of one stage of a Trainer, each made when it is first needed.
+
+    Args:
+        origin: The envs and the dataset.
+        resources: Will close the envs.
+    """
+
+    def __init__(self, origin: Inputs, resources: contextlib.ExitStack) -> None:
+        self._origin, self._resources = origin, resources
+        self._envs: dict[int, Envs] = {}
+        self._estimators: dict[str, Estimator] = {}
+
+    def __call__(
+        self,
+        stage: str,
+        episodes: range,
+        agent: AgentView,
+        settings: DataConfig,
+        ranks: Ranks,
+        training: Pipeline | None,
+    ) -> Evaluation:
+        """Play the episodes of `val` or `test` that have these numbers, and make any estimate.
+
+        Episode `i` of a stage always has the same seed, and no generator of training is touched.
+        """
+        seats, own = self._origin.seats, slice(ranks.rank, None, ranks.size)
+        # A seed's remainder chooses the seat.
+        seeds = [derive(settings.seed, stage, i) // seats * seats + i % seats for i in episodes[own]]
+        # A score may need what only training has loaded.
+        criteria = [c for c in agent.criteria if c.limit is not None or training]
+        names = [*column_names(settings.info_keys, settings.info_metrics), *(c.name for c in criteria)]
+        env_warnings, played = self._origin.env_warnings, {}
+        most = min(settings.num_envs, math.ceil(max(settings.val_episodes, len(episodes)) / ranks.size))
+        # An env that training goes on with must not be left holding inference tensors.
+        with torch.inference_mode(False), torch.no_grad():
+            for name, factory in self._origin.factories(stage).items():
+                with isolated(derive(settings.seed, stage) + episodes.start, agent.device):
+                    envs = self._open(factory, most, agent, settings, training)
+                    acting = acting_for(envs, agent.policy_for(envs.layout.spec), agent, settings)
+                    results = np.zeros((len(episodes), len(names)))
+                    with _judging(envs):
+                        results[own] = play(
+                            envs, acting, seeds, settings.eval_max_steps, env_warnings, criteria
+                        )
+                    if training and self._shares(envs, training):
+                        training.restart()
+                played[name] = ranks.stack(torch.from_numpy(results)).sum(0).numpy()
+            found = self._estimate(stage, agent) if stage in self._origin.held_out else Evaluation()
+        if played and "" not in played:
+            played[""] = np.stack(list(played.values())).mean(0)
+        for name, results in played.items():
+            prefix = f"{name}/" if name else ""
+            means = _means(results, names, interval=stage == "test")
+            found.metrics |= {prefix + key: value for key, value in means.items()}
+            found.episodes |= {prefix + key: column for key, column in zip(names, results.T, strict=True)}
+        return found
+
+    def _open(
+        self,
+        factory: EnvFactory,
+        count: int,
+        agent: AgentView,
+        settings: DataConfig,
+        training: Pipeline | None,
+    ) -> Envs:
+        origin = self._origin
+        is_shared = factory is origin.factory and origin.is_shared
+        if is_shared and training and isinstance(training.source, Collector):
+            return training.source.envs
+        if id(factory) not in self._envs:
+            try:
+                first = origin.first if is_shared else factory(count)
+            except Exception as error:
+                if factory is not origin.factory:
+                    raise
+                raise ConfigError(
+                    f"env could not be made a second time, for evaluation: {error!r}. If it can exist only "
+                    "once, set share_env=True."
+                ) from error
+            if not (spec := factory.spec_of(first)).team:
+                spec = dataclasses.replace(spec, observation=agent.policy.spec.observation)
+            layout = Layout(spec, settings.info_keys, agent.dtype, metrics=settings.info_metrics)
+            self._envs[id(factory)] = open_envs(factory, layout, count, first=first)
+            if not is_shared:
+                self._resources.callback(factory.release, self._envs[id(factory)])
+        return self._envs[id(factory)]
+
+    def _shares(self, envs: Envs, training: Pipeline) -> bool:
+        shares = bool({*map(id, training.source.simulators)} & {*map(id, envs.simulators)})
+        if shares and not self._origin.is_shared:
+            training.may_be_real = True
+            advice = "Validation cuts its episode short. Make a new env in each call, or set share_env=True."
+            self._origin.env_warnings.tell(
+                Fault("the same object for validation as for training", advice, "shared")
+            )
+        return shares
+
+    def _estimate(self, stage: str, agent: AgentView) -> Evaluation:
+        origin, policy = self._origin, agent.policy
+        if stage not in self._estimators:
+            self._estimators[stage] = Estimator(origin.held_out[stage], origin.horizon)
+
+        def act(inputs: Fields) -> Fields:
+            with Mode(policy, training=False):
+                chosen = policy.forward(
+                    {key: value.to(agent.device) for key, value in inputs.items()}, "exploit"
+                )
+            return ActionCaster(policy.spec.action, torch.device("cpu"))(
+                {k: v.cpu() for k, v in chosen.items()}
+            )
+
+        metrics, terms = self._estimators[stage](act)
+        if stage == "test" and metrics["unsupported"] > _DOUBTFUL:
+            what = f"nothing like the policy's state and action in {metrics['unsupported']:.0%} of its steps"
+            advice = "The policy leaves the data there, so estimated_return may be far outside its interval."
+            origin.env_warnings.tell(
+                Fault(what, advice, ("unsupported", what)).placed("", "The held-out log")
+            )
+        return Evaluation(metrics, {"estimated_return": terms})
+
+
+@contextlib.contextmanager
+def _judging(envs: Envs) -> Iterator[None]:
+    if envs.layout.spec.team:
+        envs.call(Call("judge", [True], {}))
+    yield
+    if envs.layout.spec.team:
+        envs.call(Call("judge", [False], {}))
+
+
+def _means(results: np.ndarray, names: list[str], *, interval: bool) -> Mapping[str, Any]:
+    columns = {name: column[~np.isnan(column)] for name, column in zip(names, results.T, strict=True)}
+    means = {name: float(column.mean()) for name, column in columns.items() if len(column)}
+    if interval and len(results) > 1:
+        half = margin(columns["return"])
+        means |= {"return_low": means["return"] - half, "return_high": means["return"] + half}
+    return means

@@ -1,0 +1,254 @@
+"""Where a run's data comes from: its env, the envs that it is judged in, and its dataset."""
+
+import contextlib
+import dataclasses
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from gymnasium.vector import VectorEnv
+
+from lightning_rl.core import credentials, names
+from lightning_rl.datasets.columns import check_columns, given_space
+from lightning_rl.datasets.dataset import open_dataset
+from lightning_rl.datasets.split import split
+from lightning_rl.datasets.tables import listing
+from lightning_rl.datasets.transitions import Transitions
+from lightning_rl.envs.factory import EnvFactory
+from lightning_rl.envs.faults import EnvWarnings
+from lightning_rl.envs.wrappers import time_limit
+from lightning_rl.errors import ConfigError, check_range, suggestion
+from lightning_rl.multiagent.env import TeamEnv, Wanted
+from lightning_rl.needs import Needs
+from lightning_rl.pipeline.config import DataConfig
+from lightning_rl.specs import EnvSpec
+
+_HELD_OUT = 0.3
+_REPLAY_LIMIT = 100_000
+_REPLACEABLE = ("env", "env_kwargs", "wrappers", "vectorize", "players", "opponent")
+#: The arguments that mean something only with an env or only with a dataset, and their values if unset.
+_FOR_ENVS = {
+    "env_kwargs": None,
+    "wrappers": (),
+    "vectorize": "copies",
+    "action_mask": None,
+    "action_repeat": 1,
+    "agent_roles": None,
+    "players": None,
+    "opponent": None,
+    "self_play": None,
+}
+_FOR_TRAINING_ENVS = {"share_env": False, "workers": 0, "asynchronous": False, "hindsight": 0}
+_FOR_DATASETS = ("columns", "held_out", "observation_space", "action_space")
+
+
+class Inputs:
+    """Made from `RLDataModule`'s arguments.
+
+    Attributes:
+        factory: Makes the env that trains, if there is one.
+        first: Between `open_env` and `release`: one env from it, unless a collector has taken that over.
+        spec: The spaces.
+        rows: The dataset's transitions, from `read` until a pipeline has them.
+        training: Those to learn from.
+        held_out: Its episodes for `val` and for `test`.
+        record: Which episodes are on which side, for the agent to keep.
+        horizon: The steps of its longest episode.
+        seats: The number of seats that evaluation takes in turn.
+    """
+
+    spec: EnvSpec
+
+    def __init__(self, given: Mapping[str, Any]) -> None:
+        env, self.dataset = given["env"], given["dataset"]
+        self._options: dict[str, Any] = {name: given[name] for name in _FOR_ENVS} | {
+            "env_kwargs": given["env_kwargs"] or {}
+        }
+        self.factory = None if env is None else EnvFactory(env, **self._options)
+        self._others = {
+            stage: self._factories(stage, given[f"{stage}_envs"], env) for stage in ("val", "test")
+        }
+        self._check(given)
+        self._columns = check_columns(given["columns"] or {})
+        spaces = {
+            kind: given_space(f"{kind}_space", given[f"{kind}_space"]) for kind in ("observation", "action")
+        }
+        self.spaces = {kind: space for kind, space in spaces.items() if space}
+        default = _HELD_OUT if env is None else 0
+        self.share = check_range(
+            "held_out", default if given["held_out"] is None else given["held_out"], 0, 1
+        )
+        self._has_share = given["held_out"] is not None
+        self._wants_sharing, self.env_warnings = given["share_env"], EnvWarnings()
+        for_env = names.describe({name: given[name] for name in ("env", "env_kwargs", "wrappers")})
+        self._logs_in = bool(credentials.variables(credentials.hide(for_env)))
+        self.first: Any = None
+        self.rows: Transitions | None = None
+        self.training: Transitions | None = None
+        self.held_out: dict[str, Transitions] = {}
+        self.record: dict[str, Any] = {}
+        self.horizon = 0
+        self._metrics: dict[str, str] = {}
+        self.seats = 1
+
+    def _check(self, given: Mapping[str, Any]) -> None:
+        if self.factory is None and self.dataset is None:
+            raise ConfigError("env is required, unless a dataset is given.")
+        for name in (name for name in _FOR_DATASETS if given[name] is not None):
+            if self.dataset is None:
+                raise ConfigError(f"{name} applies to a dataset, and none is given.")
+            if self.factory and name.endswith("_space"):
+                raise ConfigError(f"{name} is the env's own. It applies to a dataset without an env.")
+        unset = _FOR_TRAINING_ENVS | {"offline": given["offline"] or None}
+        if not any(self._others.values()):
+            unset |= _FOR_ENVS | {"info_keys": (), "info_metrics": None}
+        for name, value in unset.items():
+            if (
+                self.factory is None
+                and given[name] != value
+                and (given[name] or name in ("offline", "self_play"))
+            ):
+                raise ConfigError(f"{name}={given[name]} needs an env, and none is given.")
+        for stage, default in (("val", 10), ("test", 100)):
+            if not self.factories(stage) and given[f"{stage}_episodes"] not in (0, default):
+                raise ConfigError(
+                    f"{stage}_episodes counts episodes played in an env. For a dataset, set held_out."
+                )
+            if self._others[stage] and not given[f"{stage}_episodes"]:
+                raise ConfigError(f"{stage}_envs would not be used with {stage}_episodes=0.")
+
+    def _factories(self, stage: str, envs: Any, env: Any) -> dict[str, EnvFactory]:
+        argument, factories = f"{stage}_envs", {}
+        form = f"{argument} must give a name to each env, as in {{spring: {{env_kwargs: ...}}}}"
+        if not isinstance(envs or {}, Mapping):
+            raise ConfigError(f"{form}; got {envs!r}.")
+        for name, changes in (envs or {}).items():
+            if not isinstance(changes, Mapping) or name in ("", *_REPLACEABLE):
+                raise ConfigError(f"{form}; got {name}: {changes!r}.")
+            for key in (key for key in changes if key not in _REPLACEABLE):
+                hint = suggestion(str(key), _REPLACEABLE)
+                raise ConfigError(f"{argument}.{name}: {key} is none of {', '.join(_REPLACEABLE)}.{hint}")
+            with _about(f"{argument}.{name}"):
+                options: Any = self._options | {"env": env} | dict(changes)
+                factories[str(name)] = EnvFactory(**options | {"env_kwargs": options["env_kwargs"] or {}})
+        return factories
+
+    def factories(self, stage: str) -> dict[str, EnvFactory]:
+        """The envs of `val` or `test`, by name. The training env's like has an empty one."""
+        return self._others[stage] or ({"": self.factory} if self.factory else {})
+
+    @property
+    def is_shared(self) -> bool:
+        """Whether one env must both train and evaluate."""
+        return bool(self.factory and (self._wants_sharing or self.factory.kept is not None))
+
+    def open_env(self, settings: DataConfig, needs: Needs | None) -> int:
+        """Make one env if there is any, and take its spaces. Returns how many envs a rank has."""
+        self.release()
+        summed = dict.fromkeys(needs.info_keys if needs else (), "sum")
+        for factory in (f for others in self._others.values() for f in (*others.values(), self.factory) if f):
+            clash = (name for name, how in settings.info_metrics.items() if summed.get(name, how) != how)
+            if factory.action_repeat > 1 and (name := next(clash, None)):
+                raise ConfigError(f"info_metrics: under action_repeat, the agent needs the sum of {name}.")
+            factory.combined = {**settings.info_metrics, **summed}
+            stored = tuple(dict.fromkeys((*settings.info_keys, *summed)))
+            logged = tuple(dict.fromkeys((*stored, *settings.info_metrics)))
+            factory.wanted = Wanted(bool(needs and needs.global_state), stored, logged)
+            # The user's object is wrapped anew, for what is wanted now.
+            if isinstance(factory.kept, TeamEnv):
+                factory.kept = None
+        if self.factory is None:
+            return settings.num_envs
+        self.first = self.factory(settings.num_envs)
+        self.spec = self.factory.spec_of(self.first)
+        if isinstance(self.first, TeamEnv):
+            self._metrics = dict.fromkeys(self.first.metrics, "last")
+            self.seats = sum(map(len, self.first.seats.roles.values())) if self.first.seats.opponent else 1
+            unfit = {"dataset": self.dataset is not None, "compact_images": settings.compact_images}
+            for name in (name for name, used in unfit.items() if used):
+                raise ConfigError(f"{name} does not apply to an env with several agents.")
+        is_vector = isinstance(self.first, VectorEnv)
+        if is_vector and settings.num_envs not in (1, self.first.num_envs):
+            raise ConfigError(
+                f"num_envs is {settings.num_envs}, but env gives a vector env of {self.first.num_envs}."
+            )
+        copies = {"num_envs": settings.num_envs > 1 and not is_vector, "workers": settings.workers}
+        copies |= {"asynchronous": settings.asynchronous}
+        for name in (name for name, used in copies.items() if used and self.is_shared):
+            raise ConfigError(
+                f"{name} needs further envs, but this one exists only once: it is an object, a batched "
+                "simulator, or has share_env=True."
+            )
+        return int(self.first.num_envs if is_vector else settings.num_envs)
+
+    def fitted(self, given: DataConfig) -> DataConfig:
+        """The settings with the env's own metrics and limits, and with as many episodes for each seat."""
+        val, test = (
+            math.ceil(n / self.seats) * self.seats for n in (given.val_episodes, given.test_episodes)
+        )
+        metrics = given.info_metrics | self._metrics
+        if given.env_replay_limit is None:
+            may_be_real = self.is_shared or self._logs_in
+            given = dataclasses.replace(given, env_replay_limit=0 if may_be_real else _REPLAY_LIMIT)
+        steps = given.eval_max_steps or max(10_000, time_limit(self.first))
+        return dataclasses.replace(
+            given, info_metrics=metrics, val_episodes=val, test_episodes=test, eval_max_steps=steps
+        )
+
+    def read(self, spec: EnvSpec | None, floats: torch.dtype, info_keys: tuple[str, ...]) -> None:
+        """Read the dataset, into the spaces of `spec` or else the env's, as far as there are any."""
+        spec = spec or (self.spec if self.factory else None)
+        known = (vars(spec) if spec else {}) | self.spaces
+        self.rows, self.training, self.held_out = None, None, {}
+        self.rows = open_dataset(self.dataset, self._columns, known, floats, info_keys, self.env_warnings)
+        if self.factory and self.rows.layout.spec.action_mask != self.spec.action_mask:
+            raise ConfigError("columns has an action_mask, so action_mask must name the env's.")
+        self.spec, self.horizon = self.rows.layout.spec, int(self.rows.lengths().max())
+
+    def divide(self, record: dict[str, Any], *, resumes: bool = False) -> None:
+        """Hold episodes out, in keeping with an agent's `record`. A run that `resumes` keeps its share."""
+        assert self.rows is not None
+        if resumes and not self._has_share:
+            self.share = record.get("share", self.share)
+        if self.share and any(leaf.is_image for leaf in self.spec.observations.values()):
+            raise ConfigError("held_out: a return cannot be estimated from images. Set held_out=0.")
+        (training, val, test), self.record = split(self.rows, self.share, record)
+        self.training = training.learnable()
+        self.held_out = {"val": val, "test": test} if self.share else {}
+
+    def summary(self) -> str:
+        """What `read` has found."""
+        parts = [f"Dataset: {len(self.training or ()):,} transitions to learn from"]
+        parts += [
+            f"{len(rows.lengths()):,} episodes held out for {name}" for name, rows in self.held_out.items()
+        ]
+        parts += [f"observation {self.spec.observation}", f"action {self.spec.action}"]
+        parts += [f"{name} counts {listing(texts)} from 0" for name, texts in self.spec.categories.items()]
+        return "; ".join(parts)
+
+    def check_others(self, spec: EnvSpec, stages: tuple[str, ...], num_envs: int) -> None:
+        """Make each other env once, so that a mistake in it does not wait for the end of training."""
+        for stage in stages:
+            for name, factory in self._others[stage].items():
+                with _about(f"{stage}_envs.{name}"):
+                    if self.is_shared and self.factory and factory.env is self.factory.env:
+                        raise ConfigError("the env exists only once, so no other can be made of it.")
+                    found = factory.spec_of(env := factory(num_envs))
+                    factory.release(env)
+                    if obstacle := spec.obstacle(found):
+                        raise ConfigError(f"the agent cannot act in it: the agent's {obstacle}.")
+
+    def release(self) -> None:
+        """Close `first`."""
+        if self.factory and self.first is not None:
+            self.factory.release(self.first)
+        self.first = None
+
+
+@contextlib.contextmanager
+def _about(argument: str) -> Iterator[None]:
+    try:
+        yield
+    except ConfigError as error:
+        raise ConfigError(f"{argument}: {error}") from error

@@ -1,0 +1,316 @@
+"""One rank's path for data: source, then postproc, then buffer, then minibatches."""
+
+import math
+import warnings
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from lightning_rl.buffers import restore
+from lightning_rl.buffers.base import Buffer
+from lightning_rl.buffers.replay import ReplayBuffer
+from lightning_rl.collect.asynchronous import AsyncCollector
+from lightning_rl.collect.collector import Budget, Chunk, Collector, Source
+from lightning_rl.collect.episodes import EpisodeStatistics, OpenEpisodes, column_names
+from lightning_rl.core.fields import METRICS, REWARD, VALID, Fields
+from lightning_rl.core.ranks import Ranks
+from lightning_rl.core.seeds import derive
+from lightning_rl.datasets.transitions import Transitions
+from lightning_rl.envs.calls import Call
+from lightning_rl.envs.checks import ObservationCheck, check_chunk
+from lightning_rl.envs.faults import EnvWarnings, Fault, InfoNames
+from lightning_rl.envs.layout import Layout
+from lightning_rl.envs.missing import AwaitedNames
+from lightning_rl.errors import ConfigError
+from lightning_rl.multiagent.chain import TeamChain
+from lightning_rl.multiagent.self_play import Pool
+from lightning_rl.pipeline.config import DataConfig
+from lightning_rl.postproc.chain import Chain
+from lightning_rl.postproc.nstep import NStep
+
+_ENV = "The env"
+
+
+class Pipeline:
+    """Is the only way into the buffer, and counts the frames and the updates that they pay for.
+
+    Attributes:
+        frames: Real env transitions so far, over all ranks.
+        may_be_real: Whether the env has turned out to exist only once. A resume then takes no old action.
+    """
+
+    may_be_real = False
+
+    def __init__(
+        self,
+        settings: DataConfig,
+        ranks: Ranks,
+        source: Source,
+        chain: Chain | TeamChain,
+        buffer: Buffer,
+        dataset: Transitions | None,
+        layout: Layout,
+        env_warnings: EnvWarnings,
+        is_warm: bool,
+        pool: Pool | None,
+    ) -> None:
+        self.pool = pool
+        self._observations, self._env_warnings = ObservationCheck(layout.spec, layout.floats), env_warnings
+        self._awaited = AwaitedNames(layout.info_names(), settings.total_frames, ranks)
+        self._fingerprint = dataset and dataset.fingerprint()
+        self.settings, self.ranks = settings, ranks
+        self.source, self.chain, self.buffer = source, chain, buffer
+        self.seed, self._dataset = settings.seed, dataset
+        self.budget = Budget(
+            settings.total_frames,
+            0 if is_warm else settings.learning_starts,
+            settings.frames_per_cycle // settings.num_envs,
+            settings.num_envs * ranks.size,
+        )
+        self.frames = 0
+        self._filled = 0  # Frames that have entered the buffers, which a resume may have lost.
+        self._credit = 0.0  # The fraction of an update that is paid for and not yet made.
+        self._open = OpenEpisodes(settings.num_envs, settings.info_keys, settings.info_metrics)
+        self._statistics = EpisodeStatistics(
+            column_names(settings.info_keys, settings.info_metrics), ranks.group
+        )
+        # An asynchronous run's saved chunks may hold metrics that it no longer asks for.
+        self._has_metrics = bool(settings.info_metrics or settings.asynchronous)
+        self._ended: list[np.ndarray] = []
+
+    @property
+    def finished(self) -> bool:
+        """Whether the budget of frames is spent."""
+        return self.frames >= self.budget.total
+
+    def collect(self) -> Chunk | None:
+        """The source's next chunk; none if the run is offline."""
+        try:
+            return self.source.next(self.budget, self.frames)
+        except Fault as fault:
+            raise self._placed(fault) from fault.__cause__
+
+    def _placed(self, fault: Fault, origin: str = _ENV) -> Fault:
+        fault.origin, num_envs = origin, self.settings.num_envs
+        return fault.in_run(self.frames, self.ranks.rank * num_envs, num_envs)
+
+    def admit(self, chunk: Chunk | None) -> int:
+        """Take in a cycle's chunk, and return how many updates it pays for on every rank."""
+        if chunk is None:
+            new = self.budget.plan(self.frames)[0] * self.settings.num_envs
+        else:
+            for warning in chunk.env_warnings:
+                if not isinstance(warning, InfoNames):
+                    raise self._placed(warning)
+                self._env_warnings.tell(warning)
+                self._awaited.given |= warning.names
+            if chunk.lost is not None:
+                self._cut(chunk.lost)
+            if (ended := self._open.advance(chunk.fields)) is not None:
+                self._ended.append(ended)
+            fields = chunk.fields
+            if self._has_metrics:
+                fields = {key: value for key, value in fields.items() if key[:2] != METRICS}
+            new = self._ingest(fields, _ENV)
+        news, sizes = self.ranks.exchange(new, len(self.buffer))
+        self.frames += sum(news)
+        self._filled += sum(news)
+        if chunk:
+            self._awaited.advance(sum(news))
+        if self.pool and chunk:
+            self.pool.advance(chunk.fields, self.frames - sum(news), self.frames, self.ranks)
+        paid = min(sum(news), self._filled - self.settings.learning_starts)
+        if paid <= 0 or not all(sizes):
+            return 0
+        self._credit += paid / self.ranks.size * self.settings.update_ratio
+        updates = math.floor(self._credit + 1e-9)
+        self._credit -= updates
+        return updates
+
+    def _ingest(self, fields: Fields, origin: str) -> int:
+        """The only place where the postproc runs and transitions enter the buffer. Counts them."""
+        new = int(fields[VALID].sum()) if VALID in fields else fields[REWARD].numel()
+
+        def check(fields: Fields, origin: str, *, observations: bool = False) -> None:
+            try:
+                check_chunk(fields)
+                for warning in self._observations(fields) if observations else ():
+                    self._env_warnings.tell(self._placed(warning, origin))
+            except Fault as fault:
+                raise self._placed(fault, origin) from None
+
+        check(fields, origin, observations=origin == _ENV)
+        with torch.no_grad():
+            rewards = fields[REWARD].clone() if self.settings.hindsight else None
+            fields = self.chain(fields, check)
+            if rewards is not None and not torch.equal(rewards.to(fields[REWARD].device), fields[REWARD]):
+                raise ConfigError(
+                    "hindsight takes rewards from the env's compute_reward, so postproc must not change the "
+                    "others. Change them in the env, and in that method."
+                )
+            self.buffer.write(fields)
+        return new
+
+    def _prefill(self, dataset: Transitions) -> None:
+        for fields in dataset.chunks(self.ranks, self.settings.num_envs, self.chain.delay):
+            self._ingest(fields, "The dataset")
+        self._filled += len(dataset)
+
+    def _cut(self, lost: np.ndarray) -> None:
+        self.chain.cut(torch.from_numpy(lost))
+        self.buffer.cut(self.chain.lanes(lost))
+        self._open.drop(lost)
+
+    def _seeds(self) -> list[int]:
+        first, count = self.ranks.rank * self.settings.num_envs, self.settings.num_envs
+        return [derive(self.seed, "env", self.frames, env) for env in range(first, first + count)]
+
+    def restart(self) -> None:
+        """Truncate the open episodes and begin new ones, after an evaluation in the same envs."""
+        assert isinstance(self.source, Collector)
+        self._cut(np.ones(self.settings.num_envs, bool))
+        self.source.restart(self._seeds())
+
+    def call(self, call: Call) -> list[Any]:
+        """Each env's result. The call is kept for envs that take their place."""
+        results = self.source.call(call)
+        self.source.calls.add(call)
+        return results
+
+    def minibatches(self, count: int, device: torch.device) -> Iterator[Fields]:
+        """`count` minibatches on the learner's device."""
+        return self.buffer.minibatches(self.settings.batch_size, count, device)
+
+    def take_metrics(self) -> dict[str, float]:
+        """Episode statistics over all ranks since the last call."""
+        if self._ended:
+            self._statistics.update(np.concatenate(self._ended))
+            self._ended = []
+        metrics = {f"train/{name}": value for name, value in self._statistics.take().items()}
+        if isinstance(self.source, AsyncCollector):
+            metrics["train/policy_lag"] = self.source.ahead
+        return metrics | ({"self_play/rating": self.pool.rating} if self.pool else {})
+
+    def source_state(self) -> dict[str, Any]:
+        """The source's state, and the arrangement of processes that can use it."""
+        arrangement = None if self.may_be_real else self.settings.arrangement
+        state = {"arrangement": arrangement, "state": self.source.state_dict()}
+        return state | {"calls": self.source.calls.state_dict()}
+
+    def state_dict(self) -> dict[str, Any]:
+        """All but `source_state`."""
+        keep = self.settings.save_buffer and isinstance(self.buffer, ReplayBuffer)
+        return {
+            "num_envs": self.settings.num_envs,
+            "filled": self._filled,
+            "dataset": self._fingerprint,
+            "credit": self._credit,
+            "open_episodes": self._open.totals,
+            "open_metrics": self._open.metrics.state_dict(),
+            "ended_episodes": self._ended,
+            "info_waited": self._awaited.waited,
+            "postproc": self.chain.state_dict(),
+            "sampler": self.buffer.rng.bit_generator.state,
+            "buffer": self.buffer.state_dict() if keep else None,
+            "pool": self.pool.state_dict() if self.pool and self.ranks.rank == 0 else None,
+        }
+
+    def start(self, frames: int, saved: Sequence[dict[str, Any]] | None) -> bool:
+        """Start at `frames`, from every rank's saved state if there is any.
+
+        Returns whether this rank goes on from its own state, as it can if the numbers of ranks and
+        envs are unchanged.
+        """
+        self.frames = frames
+        for name, waited in (saved[0].get("info_waited", {}) if saved else {}).items():
+            if name in self._awaited.waited:
+                self._awaited.waited[name] = waited
+            if waited is None:
+                self._env_warnings.info_names.add(name)
+        if self.pool and saved and saved[0].get("pool"):
+            self.pool.load_state_dict(saved[0]["pool"])
+        if saved and saved[0]["buffer"]:
+            held = saved[0].get("dataset", self._fingerprint)
+            if self._fingerprint not in (None, held):
+                raise ConfigError(
+                    "dataset, columns and held_out give other rows than those in the checkpoint's replay. "
+                    "Keep the old ones, or go on from a file without replay, such as best.ckpt."
+                )
+            self._fingerprint = held
+        try:
+            return self._start(saved)
+        except Fault as fault:
+            raise (fault if fault.place else self._placed(fault)) from fault.__cause__
+
+    def _start(self, saved: Sequence[dict[str, Any]] | None) -> bool:
+        ranks, num_envs, seeds = self.ranks, self.settings.num_envs, self._seeds()
+        if saved and (calls := saved[ranks.rank % len(saved)]["source"].get("calls")):
+            if self.settings.env_replay_limit:
+                self.source.calls.load_state_dict(calls)
+            else:
+                names = ", ".join(dict.fromkeys(name for _, name, *_ in calls))
+                warnings.warn(
+                    f"With env_replay_limit=0, the calls of call_envs ({names}) are not repeated. Make those "
+                    "that the env still needs in on_train_start.",
+                    stacklevel=1,
+                )
+        exact = bool(saved and (len(saved), saved[0]["num_envs"]) == (ranks.size, num_envs))
+        if saved and exact:
+            self._resume(saved[ranks.rank], seeds)
+        else:
+            self.source.start(seeds)
+            if saved:
+                self._redistribute(saved)
+        if saved and saved[0]["buffer"]:
+            self._filled, self._credit = saved[0]["filled"], saved[0]["credit"]
+        elif self._dataset:
+            self._prefill(self._dataset)
+        self._dataset = None
+        return exact
+
+    def _resume(self, own: dict[str, Any], seeds: Sequence[int]) -> None:
+        self.chain.load_state_dict(own["postproc"])
+        if own["sampler"]:
+            self.buffer.rng.bit_generator.state = own["sampler"]
+        self._credit = own["credit"]
+        self._open.totals, self._ended = own["open_episodes"], own["ended_episodes"]
+        self._open.metrics.load_state_dict(own.get("open_metrics", {"metrics": []}))
+        if own["buffer"] and isinstance(self.buffer, ReplayBuffer):
+            restore.resume(self.buffer, own["buffer"])
+        if own["source"]["arrangement"] == self.settings.arrangement:
+            lost = self.source.restore(own["source"]["state"], seeds)
+        else:
+            self.source.start(seeds)
+            self._cut(np.ones(len(seeds), bool))
+            lost = len(seeds) if own["source"]["state"] else 0  # An offline run had no episodes.
+        lost = sum(self.ranks.exchange(lost)[0])
+        if lost and self.ranks.rank == 0:
+            warnings.warn(
+                f"{lost} of {self.budget.envs} envs could not be restored in mid-episode. They start "
+                "new episodes, the cut counts as a truncation, and the resume is not exact.",
+                stacklevel=1,
+            )
+
+    def _redistribute(self, saved: Sequence[dict[str, Any]]) -> None:
+        if saved[0]["buffer"] and isinstance(self.buffer, ReplayBuffer):
+            histories = []
+            for state in saved:
+                lanes = [[piece] for piece in restore.lanes_of(state["buffer"])]
+                waiting = isinstance(self.chain, Chain) and state["postproc"].get("NStep.0")
+                if waiting and waiting["pending"]:
+                    step = NStep(waiting["n"], waiting["gamma"])
+                    step.load_state_dict(waiting)
+                    for lane, piece in zip(lanes, restore.pieces_of(step.drain()), strict=True):
+                        lane.append(piece)
+                histories += lanes
+            restore.deal(self.buffer, histories, self.ranks.rank, self.ranks.size)
+        if self.ranks.rank == 0:
+            warnings.warn(
+                f"The checkpoint is of {len(saved)} ranks x {saved[0]['num_envs']} envs, and this run "
+                f"has {self.ranks.size} x {self.settings.num_envs}. Weights, optimizers, statistics "
+                "and any saved replay carry over. Open episodes are truncated, and random streams "
+                "and the state of wrappers and postproc steps start anew, so the resume is not exact.",
+                stacklevel=1,
+            )

@@ -1,0 +1,1 @@
+"""What acts: in a collector, on the user's observations, and when it is copied."""

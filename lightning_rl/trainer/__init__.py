@@ -1,0 +1,1 @@
+"""All glue to Lightning, and each private name of it that we use."""

@@ -1,0 +1,101 @@
+"""`init_from`: a new run that starts from a checkpoint's policy."""
+
+import os
+from typing import TYPE_CHECKING, Any
+
+import torch
+from lightning.pytorch.utilities import rank_zero_info
+
+from lightning_rl.checkpoint.arguments import parameters
+from lightning_rl.core import names
+from lightning_rl.errors import ConfigError, RLError
+from lightning_rl.networks.target import Target
+from lightning_rl.policy.transfer import copy_policy
+
+if TYPE_CHECKING:
+    from lightning_rl.module import RLModule
+
+
+class WarmStart:
+    """The agent to start from, until its weights are copied.
+
+    What is taken from it is recorded among the new agent's arguments, and `init_from` is not. So the new
+    run's checkpoints do not depend on the file.
+
+    Args:
+        path: The checkpoint.
+        base: `RLModule`.
+    """
+
+    def __init__(self, path: Any, base: type["RLModule"]) -> None:
+        if not isinstance(path, (str, os.PathLike)):
+            raise ConfigError(f"init_from must be the path of a checkpoint, got a {type(path).__name__}.")
+        self._path = os.fspath(path)
+        self._taken: dict[str, Any] = {}
+        try:
+            self.source = base.load_from_checkpoint(path)
+        except RLError as error:
+            raise ConfigError(f"init_from: {error}") from error
+
+    def default(self, agent: "RLModule", name: str, value: Any, default: Any) -> Any:
+        """See `RLModule.warm_default`."""
+        if name not in parameters(type(agent)) or agent.sets(name) or not agent.is_default(name, value):
+            return value
+        if not agent.is_default(name, default):
+            agent.arguments[name] = self._taken[name] = names.describe(default)
+        return default
+
+    def shape(self, agent: "RLModule", own: dict[str, Any]) -> dict[str, Any]:
+        """The arguments that shape a policy, with the source's in place of those that are unset."""
+        theirs = self.source.policy_arguments
+        shape = {name: self.default(agent, name, value, theirs[name]) for name, value in own.items()}
+        # A log's numbers are floats where the env's may be integers.
+        boxes = [key for key, leaf in self.source.policy.spec.observations.items() if leaf.is_box]
+        if shape["normalize_observations"] and {*boxes} <= self.source.policy.normalizer.by_key.keys():
+            shape["normalize_observations"] = "all"
+            if "normalize_observations" in parameters(type(agent)):
+                agent.arguments["normalize_observations"] = "all"
+        return shape
+
+    @torch.no_grad()
+    def apply(self, agent: "RLModule") -> None:
+        """Copy the policy and the normalisers into networks that were just built."""
+        source = self.source.to(next(agent.policy.parameters()).dtype)
+        try:
+            done = [part for pair in _pairs(source, agent) for part in _copy(*pair)]
+        except ConfigError as error:
+            agent.spec = None
+            raise ConfigError(f"init_from: {self._path} cannot start this agent, since {error}") from error
+        for target in (module for module in agent.own_modules() if isinstance(module, Target)):
+            target.network.load_state_dict(target.source.state_dict())
+        taken = ", ".join(f"{name}={names.plain(value)}" for name, value in self._taken.items())
+        rank_zero_info(
+            f"init_from: copied {'; '.join(dict.fromkeys(done))} from {type(source).__name__} in "
+            f"{self._path}. All else is new.{f' It also sets {taken}.' * bool(taken)}"
+        )
+
+
+def _pairs(source: "RLModule", agent: "RLModule") -> list[tuple["RLModule", "RLModule"]]:
+    """Each role starts from the source's role of its name, or from the only one."""
+    if len(source.role_agents) == 1:
+        return [(source, member) for member in agent.role_agents]
+    assert source.role_team
+    theirs, ours = (
+        source.role_team.members,
+        agent.role_team.members if agent.role_team else {"a single agent": agent},
+    )
+    for role in (role for role in ours if role not in theirs):
+        raise ConfigError(f"its roles are {', '.join(theirs)}, and not {role}.")
+    return [(theirs[role], member) for role, member in ours.items()]
+
+
+def _copy(source: "RLModule", agent: "RLModule") -> list[str]:
+    # A clone's spread is its log's, which is mostly too narrow for an agent that must explore.
+    is_given = "log_std" in parameters(type(agent)) and agent.sets("log_std")
+    spread = source.on_policy == agent.on_policy and not is_given
+    with torch.device("cpu"):
+        done = copy_policy(source.policy, agent.policy, spread=spread)
+    if agent.reward_normalizer and source.reward_normalizer:
+        agent.reward_normalizer.load_state_dict(source.reward_normalizer.state_dict())
+        done.append("the reward normaliser")
+    return done
