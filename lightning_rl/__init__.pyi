@@ -20,12 +20,14 @@ from .agents.variants import (
     Rainbow as Rainbow,
 )
 from .agents.xqc import XQC as XQC
+from .buffers.base import Buffer as Buffer
 from .callbacks.defaults import default_callbacks as default_callbacks
 from .callbacks.imagination import ImaginationRecorder as ImaginationRecorder
 from .callbacks.progress import FramesProgressBar as FramesProgressBar
 from .callbacks.video import VideoRecorder as VideoRecorder
 from .cli.sweeping import sweep as sweep
 from .cli.training import RLCLI as RLCLI
+from .collect.source import Request as Request, Source as Source
 from .core.fields import Step as Step
 from .core.names import Component as Component, resolve_component as resolve_component
 from .core.ranks import Ranks as Ranks
@@ -59,7 +61,7 @@ from .networks.actors import Decision as Decision, Explorer as Explorer, Statefu
 from .networks.attention import Attention as Attention
 from .networks.autoencoder import Decoder as Decoder, Embedder as Embedder
 from .networks.bodies import MLP as MLP, SimBa as SimBa, initialize_orthogonally as initialize_orthogonally
-from .networks.builder import Network as Network, Networks as Networks
+from .networks.builder import Actor as Actor, Network as Network, Networks as Networks
 from .networks.critics import (
     Atoms as Atoms,
     CriticHead as CriticHead,
@@ -102,6 +104,8 @@ from .tools.datasets import collect_dataset as collect_dataset
 from .tools.exporting import export as export
 from .tools.recording import record as record
 from .tools.reporting import report as report
+from .trainer.backend import StrategyBackend as StrategyBackend
+from .update.backend import GradientBackend as GradientBackend
 from .update.objective import Loss as Loss, Objective as Objective
 from .update.observations import by_observation as by_observation
 from .workers.cpus import Role as Role, Roles as Roles

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, ClassVar
+from typing import Any, ClassVar
 
 from tensordict import TensorDict
 from torch import Tensor, nn
@@ -16,9 +16,6 @@ from lightning_rl.networks.actors import Explorer
 from lightning_rl.networks.builder import Networks
 from lightning_rl.update.objective import Objective
 from lightning_rl.update.preparing import normalized_rows
-
-if TYPE_CHECKING:
-    from lightning_rl.module import RLModule
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,7 +48,7 @@ class Extension(names.RecordsArguments, names.Storable, nn.Module):
         for_team: With several agents, each role gets a copy of an extension. If this is true there is one
             for all: its `objectives` are the team's, and hooks that get data see the first role's.
         name: Its class's name in snake case, with a number from the second of a class on.
-        agent: The agent that it has joined.
+        agent: The `RLModule` that it has joined.
         arguments: Its constructor arguments as plain data, from which a checkpoint makes it again.
         ranks: The job's ranks, during a fit.
     """
@@ -59,7 +56,7 @@ class Extension(names.RecordsArguments, names.Storable, nn.Module):
     needs_env: ClassVar[bool] = False
     for_team: ClassVar[bool] = False
     name: str
-    agent: "RLModule"
+    agent: Any
     ranks: Ranks
 
     # Hooks, in the order in which they are first called.

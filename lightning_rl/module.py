@@ -1,53 +1,46 @@
 """The LightningModule that every agent subclasses: its options, networks, losses and actions."""
 
-import copy
-import dataclasses
-import functools
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from typing import Any, ClassVar, Literal, TypeVar, cast
+import os
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import Any, ClassVar, Literal, TypeVar
 
 import torch
-from lightning.pytorch import LightningModule
 from tensordict import TensorDict
 from torch import Tensor, nn
-from torch.optim import Optimizer
 
-from lightning_rl.checkpoint import limits
-from lightning_rl.compiler.tracing import Accesses
+from lightning_rl.checkpoint import arguments, io, limits
+from lightning_rl.checkpoint.format import upgrade
 from lightning_rl.core import names
 from lightning_rl.core.fields import DISCOUNT, REWARD, TERMINATED, Step
-from lightning_rl.core.ranks import Ranks
-from lightning_rl.core.seeds import derive, isolated
+from lightning_rl.core.seeds import derive
 from lightning_rl.datamodule import RLDataModule
-from lightning_rl.errors import ConfigError, RunError, check_int, check_range
-from lightning_rl.multiagent.team import Team
-from lightning_rl.needs import Needs, Sequences
-from lightning_rl.networks.builder import Architecture, Networks
-from lightning_rl.networks.normalizers import reward_normalizer
+from lightning_rl.errors import ConfigError, check_int, check_range
+from lightning_rl.needs import Needs
+from lightning_rl.networks.builder import Networks
+from lightning_rl.networks.normalizers import RewardNormalizer
 from lightning_rl.networks.target import Target, updaters
-from lightning_rl.pipeline.view import AgentView, is_small
-from lightning_rl.policy import inference
 from lightning_rl.policy.policy import Policy
 from lightning_rl.schedules import Schedule, Scheduled
 from lightning_rl.specs import EnvSpec
-from lightning_rl.trainer import building
-from lightning_rl.trainer.agent_steps import agent_steps
+from lightning_rl.trainer.agent import AgentInternals, agent_internals
+from lightning_rl.trainer.data import build_from, data_internals
 from lightning_rl.trainer.extensions import Extensions
 from lightning_rl.trainer.hooks import TrainerHooks
-from lightning_rl.trainer.objectives import all_objectives
-from lightning_rl.trainer.warm_start import WarmStart
+from lightning_rl.trainer.reserved import ReservesNames
 from lightning_rl.update.objective import Objective
-from lightning_rl.update.optimizer_config import OptimizerConfig, own_rate
 from lightning_rl.update.preparing import prepare
 
 Agent = TypeVar("Agent", bound="RLModule")
+_RESERVED = ("policy", "lr", "frames", "spec", "is_warm", "extensions", "arguments", "policy_arguments")
+_RESERVED_PARTS = ("reward_normalizer", "trunk_target", "teammates", "role_team", "role_agents")
 
 
-class RLModule(names.RecordsArguments, TrainerHooks):
+class RLModule(names.RecordsArguments, ReservesNames, TrainerHooks, reserved=_RESERVED + _RESERVED_PARTS):
     """The base of all agents. A subclass defines `build` and `objectives`.
 
     Backward passes, all-reduces, clipping, optimizer steps, target updates, precision, compilation,
-    logging and checkpoints come with it.
+    logging and checkpoints come with it. A subclass may use any attribute name but those of the methods here,
+    of the attributes below from `is_warm` on, and `arguments`, `trunk_target` and `teammates`.
 
     Args:
         gamma: The discount for each step.
@@ -62,6 +55,7 @@ class RLModule(names.RecordsArguments, TrainerHooks):
             Boxes of integers too, other than images.
         normalize_rewards: Divide rewards by the running standard deviation of the return; with `bounded`,
             by more where that keeps every return so far between -5 and 5.
+        actor: Replaces the agent's own actor: an `Actor`, its name, or `{class: name, ...}`.
         hidden: The widths of the default MLP's hidden layers.
         activation: The default MLP's activation: a class, or its name in `torch.nn`.
         network: Replaces the MLP. It is built as `network(in_features, out_features)`.
@@ -75,10 +69,13 @@ class RLModule(names.RecordsArguments, TrainerHooks):
         burn_in: With a memory, off-policy: the steps before them, which only refresh the state.
         central_critic: With several agents: critics also see the env's `state()`, or else all observations.
         agent_index: With several agents: tell each which of its role's agents it is.
+        by_role: With several agents: the roles that have an optimizer and a clipping limit of their own, each
+            with any of `optimizer`, `lr` and `max_grad_norm`, as in `{scout: {lr: 1e-3}}`.
         extensions: Parts that join the agent, such as `RND()`: each an `Extension`, its name, or
             `{class: name, ...}`.
         init_from: A checkpoint of any agent, whose policy and normalisers this one starts from. It also
             gives the arguments that shape the policy, where they are unset.
+        gradient_backend: Takes each loss to its optimizer step: a `GradientBackend`, or its name.
         compile: Compile the whole update and the acting step. It needs a C++ compiler.
 
     Attributes:
@@ -89,17 +86,26 @@ class RLModule(names.RecordsArguments, TrainerHooks):
         is_warm: Whether it started from another policy, which then acts in place of a random warm-up.
         frames: The frames that it has been trained for.
         spec: The spaces of the env that it was built for.
+        lr: The learning rate, as a `Scheduled`.
+        policy: All that acting needs: the normaliser, any shared encoder and memory, and the actor.
+        policy_arguments: The arguments that shape the policy, with those that `init_from` has given.
+        reward_normalizer: Has the `scale` of rewards, with `normalize_rewards`.
         extensions: Its extensions, in order.
-        role_team: Its roles, if it was built for several agents.
     """
 
     on_policy: ClassVar[bool] = False
     data_defaults: ClassVar[Mapping[str, float]] = {}
     mlp_options: Mapping[str, Mapping[str, Any]] = {}
     export_arguments: ClassVar[Mapping[str, Any]] = {}
+    is_warm: bool
+    frames: int
+    spec: EnvSpec | None
+    lr: Scheduled
     policy: Policy
-    trunk_target: Any
-    _needs: Needs
+    policy_arguments: dict[str, Any]
+    reward_normalizer: RewardNormalizer | None
+    extensions: Extensions
+    trunk_target: Target | None
 
     def __init__(
         self,
@@ -112,6 +118,7 @@ class RLModule(names.RecordsArguments, TrainerHooks):
         n_step: int = 1,
         normalize_observations: bool | Literal["all"] = False,
         normalize_rewards: bool | Literal["bounded"] = False,
+        actor: names.Component | None = None,
         hidden: Sequence[int] = (256, 256),
         activation: names.Component = "ReLU",
         network: names.Component | None = None,
@@ -125,8 +132,10 @@ class RLModule(names.RecordsArguments, TrainerHooks):
         burn_in: int = 8,
         central_critic: bool = False,
         agent_index: bool = False,
+        by_role: dict | None = None,
         extensions: Sequence[names.Component] = (),
         init_from: str | None = None,
+        gradient_backend: names.Component = "GradientBackend",
         compile: bool = False,
     ) -> None:
         super().__init__()
@@ -134,43 +143,9 @@ class RLModule(names.RecordsArguments, TrainerHooks):
         self.gamma, self.n_step = check_range("gamma", gamma, 0, 1), check_int("n_step", n_step)
         if self.on_policy and self.n_step > 1:
             raise ConfigError(f"n_step does not apply to {type(self).__name__}, which is on-policy.")
-        self.optimizer_config = OptimizerConfig(
-            names.resolve_component("optimizer", optimizer, Optimizer), lr_by_part or {}
-        )
-        if (bound := own_rate(self.optimizer_config.factory)) is not None and not self.sets("lr"):
-            lr = bound
-        elif bound not in (None, lr):
-            raise ConfigError(f"lr is {lr}, but optimizer has an lr of {bound}. Give only one.")
-        self.lr = Scheduled(lr, "lr")
-        shape: dict[str, Any] = {"hidden": hidden, "activation": activation, "network": network}
-        shape |= {"encoders": encoders, "actor_keys": actor_keys, "share_encoder": share_encoder}
-        shape |= {"memory": memory, "normalize_observations": normalize_observations}
-        shape |= {"agent_index": agent_index}
-        self.warm_start = None if init_from is None else WarmStart(init_from, RLModule)
-        self.is_warm = self.warm_start is not None
-        self.dataset_split = self.warm_start.source.dataset_split if self.warm_start else {}
-        if "init_from" in self.arguments:
-            self.arguments["init_from"] = None
-        self.policy_arguments = self.warm_start.shape(self, shape) if self.warm_start else shape
-        self._all_arguments = self.all_arguments() | names.plain(names.describe(self.policy_arguments))
-        self.save_hyperparameters(dict(self._all_arguments))
         self.max_grad_norm = (max_grad_norm and check_range("max_grad_norm", max_grad_norm, 0)) or None
-        self.compiled, self.has_central_critic = compile, central_critic
-        self.reward_normalizer = reward_normalizer(normalize_rewards)
-        self._architecture = Architecture.of(
-            self.policy_arguments, critic_network, critic_keys, self.mlp_options
-        )
-        self._sequences = None
-        if self._architecture.memory:
-            around = (0, 0) if self.on_policy else (check_int("burn_in", burn_in, 0), self.n_step - 1)
-            self._sequences = Sequences(
-                check_int("sequence_length", sequence_length), *around, self.on_policy
-            )
-        self.extensions = Extensions()
-        self.extensions.join(self, extensions)
-        self.frames = 0
-        self.spec: EnvSpec | None = None
-        self.role_team: Team | None = None
+        for_groups = {"central_critic": central_critic, "agent_index": agent_index, "by_role": by_role}
+        self._rl_internals = AgentInternals(self, locals(), for_groups, RLModule.load_from_checkpoint)
 
     # What an algorithm defines.
 
@@ -179,11 +154,11 @@ class RLModule(names.RecordsArguments, TrainerHooks):
         return Needs(
             type(self).__name__,
             self.on_policy,
-            sequences=self._sequences,
+            sequences=self._rl_internals.sequences,
             n_step=self.n_step,
             next_features=not self.on_policy,
             data_defaults=self.data_defaults,
-            global_state=self.has_central_critic,
+            global_state=self._rl_internals.for_groups["central_critic"],
         )
 
     def build(self, networks: Networks) -> nn.Module:
@@ -221,16 +196,16 @@ class RLModule(names.RecordsArguments, TrainerHooks):
 
     def warm_default(self, name: str, value: Any, default: Any) -> Any:
         """In a constructor: `default` if there is an `init_from` and the argument is unset, else `value`."""
-        if self.warm_start:
-            value = self.warm_start.default(self, name, value, default)
-            self._all_arguments[name] = names.plain(names.describe(value))
-            self.save_hyperparameters(dict(self._all_arguments))
+        if warm_start := self._rl_internals.warm_start:
+            value = warm_start.default(self, name, value, default)
+            self._rl_internals.note_settings({name: value})
         return value
 
     def refuse(self, *arguments: str, why: str) -> None:
         """In a constructor: raise if one of these arguments is set. `why` goes on from "which"."""
-        for name in (name for name in arguments if not self.is_default(name, self._all_arguments[name])):
-            raise ConfigError(f"{name} does not apply to {type(self).__name__}, which {why}.")
+        for name in arguments:
+            if not names.is_default(type(self), name, self._rl_internals.settings[name]):
+                raise ConfigError(f"{name} does not apply to {type(self).__name__}, which {why}.")
 
     def prepare(self, batch: TensorDict, *, with_next: bool = True) -> TensorDict:
         """Raw rows as a loss gets them: normalised, and with any shared encoder's `features`.
@@ -238,7 +213,7 @@ class RLModule(names.RecordsArguments, TrainerHooks):
         Without `with_next`, those are not made for the next observation.
         """
         target: Any = self.trunk_target and self.trunk_target.network
-        parts = (self.policy, self.reward_normalizer, target, self._needs.sequences)
+        parts = (self.policy, self.reward_normalizer, target, self._rl_internals.needs.sequences)
         return prepare(batch, *parts, with_next=with_next)
 
     def discount(self, batch: TensorDict) -> Tensor:
@@ -270,7 +245,8 @@ class RLModule(names.RecordsArguments, TrainerHooks):
         """
         if self.role_team and self.spec:
             return self.role_team.act(observation, player, deterministic, action_mask, state)
-        return inference.act(*self._playing(observation, player), deterministic, action_mask, state)
+        inference, observation = self._rl_internals.playing(observation, player)
+        return inference.act(observation, deterministic, action_mask, state)
 
     def forward(
         self,
@@ -291,7 +267,8 @@ class RLModule(names.RecordsArguments, TrainerHooks):
             state: For an agent with a memory: a dictionary as in `act`, or a `[rows, size]` tensor.
             player: With several agents: the one whose observations these are.
         """
-        return inference.actions(*self._playing(observations, player), deterministic, action_mask, state)
+        inference, observations = self._rl_internals.playing(observations, player)
+        return inference.actions(observations, deterministic, action_mask, state)
 
     def predict(
         self,
@@ -307,58 +284,58 @@ class RLModule(names.RecordsArguments, TrainerHooks):
         Values are in the units of the env's rewards. `q` is `[rows, actions]` for Discrete actions, and else
         `[rows]`, of the chosen action. A central critic gives neither.
         """
-        return inference.predict(*self._playing(observations, player), deterministic, action_mask, state)
+        inference, observations = self._rl_internals.playing(observations, player)
+        return inference.predict(observations, deterministic, action_mask, state)
 
     def build_networks(self: Agent, data: RLDataModule) -> Agent:
         """Make the networks now, with the first weights that a fit on `data` would give them.
 
         They can then be printed, loaded, frozen or changed before `fit`. Returns the agent.
         """
-        try:
-            data.resolve(self)
-            self._build_from(data)
-        finally:
-            data.resources.close()
+        with (internals := data_internals(data)).resources:
+            internals.resolve(self._rl_internals)
+            build_from(self._rl_internals, internals)
         return self.to(self.device, self.dtype)
 
-    def _built(self) -> "RLModule":
-        if self.spec is None:
-            raise RunError("The agent has no networks yet: fit it, load it, or call build_networks(data).")
-        return self
+    @classmethod
+    def load_from_checkpoint(  # type: ignore[override]
+        cls: type[Agent],
+        checkpoint_path: str | os.PathLike[str],
+        map_location: str | torch.device = "cpu",
+        strict: bool = True,
+        **overrides: Any,
+    ) -> Agent:
+        """The saved agent, ready to `act`. It needs no env, and runs no code that the file names.
 
-    def _playing(self, observations: Any, player: Any) -> tuple["RLModule", Any]:
-        if self.role_team and self.spec:
-            member, view = self.role_team.playing(player)
-            return member, view.extend(observations, player, batched=True)
-        if player is not None and self.spec:
-            raise ConfigError("player: this agent was trained in an env with a single agent.")
-        return self._built(), observations
+        Args:
+            checkpoint_path: A path or an fsspec URL.
+            map_location: The device to put the agent on.
+            strict: Whether the saved weights must match the networks exactly.
+            overrides: Constructor arguments that replace the saved ones.
+        """
+        if overrides.get("init_from"):
+            raise ConfigError("init_from starts a new agent, and a loaded one has weights. Give only one.")
+        checkpoint = io.read(checkpoint_path)
+        # Without `strict`, the caller's own arguments may ask for more than the file holds.
+        size_limit = None if overrides and not strict else limits.size_limit(checkpoint_path)
+        with limits.within(size_limit):
+            agent = arguments.rebuild(cls, upgrade(checkpoint, checkpoint_path)["agent"], overrides)
+        agent_internals(agent).size_limit = size_limit
+        agent.on_load_checkpoint(checkpoint)
+        agent.load_state_dict(checkpoint["state_dict"], strict=strict)
+        return agent.to(map_location)
 
     # What is the same for every agent.
+
+    @property
+    def role_team(self) -> Any:
+        """Its `Team` of roles, if it was built for several agents."""
+        return self._rl_internals.group
 
     @property
     def role_agents(self) -> list["RLModule"]:
         """The agent of each role, of which this one is the first. Without a team it is the only one."""
         return list(self.role_team.members.values()) if self.role_team else [self]
-
-    def build_for(self, spec: EnvSpec) -> None:
-        """Make the networks for an env, unless they exist, in which case it must be alike."""
-        if self.spec is not None:
-            if difference := self.spec.difference(spec):
-                hint = "" if self.spec.obstacle(spec) else " To start a new run from it, use init_from."
-                raise ConfigError(f"{self._source} does not fit the agent's own: its {difference}.{hint}")
-            return
-        # On the CPU, so that a seed gives the same weights on every device.
-        with torch.device("cpu"), limits.within(self.size_limit):
-            building.build(self, spec, self._architecture)
-        self.spec = spec
-        for member in self.role_agents:
-            member._needs = member.all_needs()  # noqa: SLF001
-
-    def check_can_act(self, spec: EnvSpec) -> None:
-        """Refuse an env that the policy cannot read, or that lacks some of its actions."""
-        if obstacle := cast(EnvSpec, self._built().spec).obstacle(spec):
-            raise ConfigError(f"env does not fit the agent's own: its {obstacle}.")
 
     def own_modules(self) -> Iterator[nn.Module]:
         """`modules`, without any other agent among them, such as a teacher, or its parts."""
@@ -366,53 +343,25 @@ class RLModule(names.RecordsArguments, TrainerHooks):
         foreign = {part for other in others for part in other.modules()}
         return (module for module in self.modules() if module not in foreign)
 
-    def all_needs(self) -> Needs:
-        """`needs`, with those of the extensions."""
-        needs = self.extensions.widen(self.needs())
-        needs.check()
-        return needs
-
     def all_objectives(self) -> list[Objective]:
         """`objectives`, with the shared encoder and memory added to the first, then the extensions'."""
-        return all_objectives(self)
+        return self._rl_internals.objectives()
 
-    def view(self) -> AgentView:
-        """All that the data side gets of this agent."""
-        placed = (self.device, cast(torch.dtype, self.dtype), self.compiled, is_small(self))
-        own, *others = (
-            AgentView(m.all_needs(), m.policy, m.postproc, *placed, self.frames, self.is_warm)
-            for m in self.role_agents
-        )
-        roles = zip(self.role_team.views.values(), (own, *others), strict=True) if self.role_team else ()
-        return dataclasses.replace(own, criteria=self.extensions.criteria(), roles=dict(roles))
-
-    def followers(self) -> list[Any]:
-        """What is called after every `every` updates: by default, to move each `Target`."""
+    def followers(self) -> Sequence[Any]:
+        """The target updaters, each called after every `every` updates. Ours move each `Target`."""
         trained = (p for objective in self.all_objectives() for p in objective.parameters(frozen=True))
         return updaters([module for module in self.own_modules() if isinstance(module, Target)], trained)
 
     def fresh_parameters(self, draw: int) -> dict[str, Tensor]:
         """In a fit: new first values of the parameters, by name. A `draw` is the same on all ranks."""
-        twin = copy.deepcopy(self)
-        twin.spec = twin.size_limit = None
-        with isolated(derive(self._data.settings.seed, "fresh weights", draw), self.device):
-            twin.build_for(cast(EnvSpec, self.spec))
-        return {name: parameter.detach() for name, parameter in twin.named_parameters()}
+        seed = data_internals(self.trainer.datamodule).settings.seed  # type: ignore[attr-defined]
+        return self._rl_internals.fresh_parameters(derive(seed, "fresh weights", draw))
 
     def configure_optimizers(self) -> Any:
         """One optimizer for each objective. An override may return any form that Lightning documents."""
-        return self.optimizer_config.make(self, self.all_objectives())
+        return self._rl_internals.optimizer_config.make(self.all_objectives(), self._rl_internals.parts())
 
-    @functools.wraps(LightningModule.log)
-    def log(self, *args: Any, **kwargs: Any) -> None:
-        Accesses.refuse("calls self.log")
-        super().log(*args, **kwargs)
-
-    def postproc(self, ranks: Ranks) -> list[Callable[[TensorDict], TensorDict]]:
-        """The agent's own steps, which follow the user's."""
-        return agent_steps(self, ranks)
-
-    def commit_statistics(self, ranks: Ranks) -> None:
-        """Move the observation normaliser by what every rank has collected."""
-        for member in self.role_agents:
-            member.policy.normalizer.commit(ranks)
+    def predict_step(self, batch: Any, *_: Any) -> TensorDict:
+        """`predict` on a batch of raw observations, in any form that `forward` takes."""
+        with torch.autocast(self.device.type, enabled=False):
+            return self.predict(batch)

@@ -3,12 +3,13 @@
 import dataclasses
 import math
 from collections.abc import Callable, Iterator
-from typing import Any, TypeAlias
+from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 from gymnasium import spaces
 
 from lightning_rl.errors import ConfigError
+from lightning_rl.plugins import plugin
 
 #: The path to a tensor in a nested batch, such as `("next", "reward")`.
 Key: TypeAlias = tuple[str, ...]
@@ -144,6 +145,18 @@ class Space:
         return f"{self.kind}({low}, {high}, {self.shape}, {self.dtype})"
 
 
+class Composite(Protocol):
+    """The parts of an env in which several learn at once. It is a dataclass of plain data."""
+
+    @classmethod
+    def from_dict(cls, plain: dict[str, Any]) -> "Composite":
+        """Undo `dataclasses.asdict`."""
+
+    @staticmethod
+    def difference(ours: Any, theirs: Any, *, acting: bool) -> str | None:
+        """`EnvSpec.obstacle` if `acting`, or else `EnvSpec.difference`. Either side may be None."""
+
+
 @dataclasses.dataclass(frozen=True)
 class EnvSpec:
     """All that an agent needs to know of an env.
@@ -164,7 +177,7 @@ class EnvSpec:
     action_mask: str | None = None
     privileged: tuple[str, ...] = ()
     categories: dict[str, list[str]] = dataclasses.field(default_factory=dict, hash=False)
-    team: "TeamSpec | None" = None
+    team: Composite | None = None
     text_columns: dict[str, str] = dataclasses.field(default_factory=dict, hash=False)
 
     @classmethod
@@ -175,10 +188,10 @@ class EnvSpec:
             observation,
             action,
             plain["action_mask"],
-            tuple(plain.get("privileged", ())),
-            plain.get("categories", {}),
-            plain.get("team") and TeamSpec.from_dict(plain["team"]),
-            plain.get("text_columns", {}),
+            tuple(plain["privileged"]),
+            plain["categories"],
+            plain["team"] and plugin(Composite).from_dict(plain["team"]),
+            plain["text_columns"],
         )
 
     @property
@@ -197,8 +210,8 @@ class EnvSpec:
 
     def difference(self, other: "EnvSpec") -> str | None:
         """The first way in which `other` differs, as "ours against theirs"."""
-        if self.team or other.team:
-            return _team_difference(self.team, other.team, acting=False)
+        if composite := self.team or other.team:
+            return composite.difference(self.team, other.team, acting=False)
         for name in ("observation", "action", "action_mask"):
             ours, theirs = getattr(self, name), getattr(other, name)
             if _unordered(ours) != _unordered(theirs):
@@ -217,67 +230,14 @@ class EnvSpec:
 
         The bounds of an observed Box do not matter, and the env may have more actions.
         """
-        if self.team or env.team:
-            return _team_difference(self.team, env.team, acting=True)
+        if composite := self.team or env.team:
+            return composite.difference(self.team, env.team, acting=True)
         fits = _each_leaf(self.observation, env.observation, _is_read_alike)
         allowed = _each_leaf(self.action, env.action, _lies_within) and not self.action_mask
         observation = self.observation if fits else env.observation
         return self.difference(
             dataclasses.replace(env, observation=observation, action=self.action if allowed else env.action)
         )
-
-
-@dataclasses.dataclass(frozen=True)
-class TeamSpec:
-    """The agents of a PettingZoo env.
-
-    Attributes:
-        agents: For each role that learns: the names of its agents.
-        specs: For each of those roles: the spaces of one agent.
-        turn_based: Whether agents move one at a time.
-        fixed: The agents that fixed players control.
-        state: The space of the env's global state, if the agent has asked for it.
-    """
-
-    agents: dict[str, tuple[Any, ...]] = dataclasses.field(hash=False)
-    specs: dict[str, EnvSpec] = dataclasses.field(hash=False)
-    turn_based: bool
-    fixed: tuple[Any, ...] = ()
-    state: Space | None = None
-
-    @classmethod
-    def from_dict(cls, plain: dict[str, Any]) -> "TeamSpec":
-        """Undo `dataclasses.asdict`."""
-        return cls(
-            {role: tuple(agents) for role, agents in plain["agents"].items()},
-            {role: EnvSpec.from_dict(spec) for role, spec in plain["specs"].items()},
-            plain["turn_based"],
-            tuple(plain["fixed"]),
-            plain["state"] and Space.from_dict(plain["state"]),
-        )
-
-    @property
-    def size(self) -> int:
-        """How many agents learn."""
-        return sum(map(len, self.agents.values()))
-
-    def __str__(self) -> str:
-        roles = "; ".join(f"{role}: {', '.join(map(str, own))}" for role, own in self.agents.items())
-        return f"{'turn-based' if self.turn_based else 'parallel'} ({roles})"
-
-
-def _team_difference(ours: TeamSpec | None, theirs: TeamSpec | None, *, acting: bool) -> str | None:
-    """To act, it is enough to know each of the env's roles, whatever the number of its agents."""
-    if not (
-        ours and theirs and (theirs.specs.keys() <= ours.specs.keys() if acting else str(ours) == str(theirs))
-    ):
-        return f"agents are {ours or 'a single one'} against {theirs or 'a single one'}"
-    for role, spec in theirs.specs.items():
-        if found := (ours.specs[role].obstacle if acting else ours.specs[role].difference)(spec):
-            return f"{role}'s {found}"
-    if not acting and ours.state != theirs.state:
-        return f"global state, which central_critic and QMIX read, is {ours.state} against {theirs.state}"
-    return None
 
 
 def _each_leaf(ours: Space, theirs: Space, test: Callable[[Space, Space], bool]) -> bool:

@@ -9,7 +9,6 @@ from lightning.pytorch.plugins import MixedPrecision
 
 from lightning_rl import BC, DQN, IQL, PPO, PQN, SAC, TD3, TD3BC, TDMPC2, XQC, DreamerV3, RLDataModule
 from lightning_rl.specs import EnvSpec, Space
-from lightning_rl.trainer.optimization import arrange
 from lightning_rl.update.engine import Engine
 from tests.internals import internals
 
@@ -141,17 +140,17 @@ def built(agent, observation_space, action_space, mask=None):
 
 
 def engine_for(agent, setting):
-    return arrange(
-        Engine(compile=False), agent, agent.all_objectives(), agent.configure_optimizers(), setting
-    )
+    engine = Engine(compile=False)
+    engine.arrange(internals(agent).update_plan(), agent.configure_optimizers(), setting)
+    return engine
 
 
 def rows(data):
     """Everything in a replay buffer, env by env and oldest first."""
-    from lightning_rl.buffers.restore import lanes_of
+    from lightning_rl.buffers.restore import histories
     from lightning_rl.core.fields import to_tensordict
 
-    lanes = lanes_of(data.buffer.state_dict())
+    lanes = histories(data.buffer.state_dict())
     return torch.cat([to_tensordict(data.buffer.storage.read(lane.index)) for lane in lanes])
 
 

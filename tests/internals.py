@@ -2,12 +2,12 @@
 
 
 def internals(thing):
-    return thing
+    return thing._rl_internals
 
 
 def engine_of(agent):
-    return agent._run.engine
+    return agent._rl_fit.optimization.engine
 
 
 def pool_of(data):
-    return data.pipeline.pool
+    return internals(data).pipeline.curriculum

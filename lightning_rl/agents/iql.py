@@ -46,15 +46,16 @@ class IQL(RLModule):
         self.discrete = space.kind == "Discrete"
         if not (space.is_box or self.discrete):
             raise ConfigError(f"model: IQL needs Box or Discrete actions, but they are {space}. Use BC.")
+        self._first_action = space.low[0]
         self.critic = networks.critic(sum(space.choices) or 1, action=space.is_box, copies=2)
         self.value, self.target = networks.critic(), Target(self.critic, self.tau)
-        return networks.actor(stochastic_head(space))
+        return networks.given_actor("log_prob") or networks.actor(stochastic_head(space))
 
     def q(self, critic: nn.Module, step: Step, action: Tensor) -> Tensor:
         """`[2, rows, 1]`: what `critic` or its target gives for the action."""
         q: Tensor = critic(step, action)
         if self.discrete:
-            return q.gather(-1, (action - self.actor.head.start)[:, None].expand(2, -1, 1))
+            return q.gather(-1, (action - self._first_action)[:, None].expand(2, -1, 1))
         return q
 
     def estimates(self, step: Step, action: Tensor) -> dict[str, Tensor]:

@@ -84,10 +84,13 @@ class PPO(RLModule):
         return dataclasses.replace(super().needs(), corrects_lag=True)
 
     def build(self, networks: Networks) -> nn.Module:
-        actor = networks.actor(stochastic_head(networks.spec.action, self.log_std))
+        if given := networks.given_actor("log_prob", "entropy"):
+            self.refuse("log_std", why="is given an actor")
+        actor = given or networks.actor(stochastic_head(networks.spec.action, self.log_std))
         self.critic = networks.critic()
         if self.orthogonal_init:
-            initialize_orthogonally(actor.network.body, last_gain=0.01)
+            if not given:
+                initialize_orthogonally(actor.get_submodule("network.body"), last_gain=0.01)
             initialize_orthogonally(self.critic.body, last_gain=1.0)
         return actor
 

@@ -1,7 +1,7 @@
-"""What the rollout buffer and the replay buffer have in common."""
+"""The seam between a run's transitions and its minibatches."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,54 +9,111 @@ import torch
 from tensordict import TensorDict
 from torch import Tensor
 
-from lightning_rl.core.fields import Fields, to_tensordict
-from lightning_rl.errors import RunError
-from lightning_rl.needs import Sequences
+from lightning_rl.core import names
+from lightning_rl.core.fields import REWARD, VALID, Fields, flatten, to_tensordict
+from lightning_rl.core.ranks import Ranks
+from lightning_rl.errors import ConfigError, RunError
+from lightning_rl.needs import Needs
 
 # Several minibatches are gathered at once, but no more than stays in the CPU's cache.
 _GATHER_BYTES = 1 << 20
 
 
-class Buffer:
-    """Takes `[envs, time]` chunks and gives minibatches.
+class Buffer(names.RecordsArguments, names.Storable):
+    """Keeps a rank's transitions and chooses its minibatches. Define `__len__`, `add` and `draw`.
 
-    Args:
-        seed: Seeds the sampling.
-        window: If given, minibatches are `[sequences, time]` in place of `[rows]`.
+    Rows arrive after the postproc. Checkpoints hold its constructor arguments and its `state_dict`.
+
+    Attributes:
+        rng: The generator for minibatches. The run seeds it, and checkpoints hold it.
     """
 
-    def __init__(self, seed: int, window: Sequences | None) -> None:
-        self.rng, self.window = np.random.default_rng(seed), window
+    rng: np.random.Generator
+
+    def check(self, needs: Needs) -> None:
+        """Refuse an agent that it cannot serve. By default, it serves single rows of replay."""
+        if needs.on_policy or needs.sequences:
+            wanted = "each rollout once" if needs.on_policy else "sequences"
+            raise ConfigError(
+                f"buffer: {needs.name} learns from {wanted} here, and {type(self).__name__} serves single "
+                "rows of replay. If it can do more, override its method check."
+            )
 
     def __len__(self) -> int:
+        """The rows that can be drawn. Updates wait until every rank has some."""
         raise NotImplementedError
 
-    def write(self, chunk: Fields) -> None:
-        """Store a chunk's real transitions."""
+    def add(self, rows: TensorDict) -> None:
+        """Store `[rows]` new transitions, which come env by env, and in order of time for each."""
         raise NotImplementedError
 
-    def minibatches(self, size: int, count: int, device: torch.device) -> Iterator[Fields]:
-        """`count` minibatches on `device`, each with `size` rows to learn from."""
+    def draw(self, rows: int, rng: np.random.Generator) -> TensorDict:
+        """This many rows, chosen with `rng` alone. They may have a `[rows, 1]` `weight` for the losses."""
+        raise NotImplementedError
+
+    def prioritize(self, td_error: Tensor | None) -> None:
+        """Take note of the `[rows]` errors on the latest minibatch, if a loss has given any."""
+
+    def state_dict(self) -> dict[str, Any]:
+        """What it needs to go on exactly, as tensors, arrays and plain data."""
+        raise NotImplementedError
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Undo `state_dict`. A TensorDict comes back as nested dictionaries."""
         raise NotImplementedError
 
     def sample(self, rows: int) -> TensorDict:
-        """Stored transitions, drawn uniformly with replacement. Training is not affected."""
+        """Stored transitions, which our buffers draw uniformly with replacement. Training is not affected."""
         if not len(self):
             raise RunError("The buffer is empty.")
-        return to_tensordict(self._uniform(np.random.default_rng(), rows))
+        return self.draw(rows, np.random.default_rng())
 
-    def _uniform(self, rng: np.random.Generator, rows: int) -> Fields:
-        raise NotImplementedError
+    # The run calls the methods below. Ours override them, to see whole chunks and to save time.
 
-    def cut(self, lanes: np.ndarray) -> None:
+    def write(self, chunk: Fields) -> None:
+        """Store the real transitions of an `[envs, time]` chunk."""
+        if len((rows := real_rows(chunk))[REWARD]):
+            self.add(to_tensordict(rows))
+
+    def minibatches(self, size: int, count: int, device: torch.device) -> Iterator[Fields]:
+        """`count` minibatches on `device`, each with `size` rows to learn from."""
+        for _ in range(count):
+            rows = flatten(drawn := self.draw(size, self.rng))
+            if REWARD not in rows or rows[REWARD].shape[:-1].numel() < size:
+                given = list(rows[REWARD].shape[:-1]) if REWARD in rows else f"a {type(drawn).__name__}"
+                raise ConfigError(
+                    f"buffer: {type(self).__name__}.draw must give {size} rows with the keys that add got, "
+                    f"and gave {given}. Draw with replacement."
+                )
+            yield from split(rows, 1, device)
+
+    def cut(self, envs: np.ndarray) -> None:
         """Mark the open episodes of these envs (a boolean mask) as truncated."""
 
-    def prioritize(self, td_error: Tensor | None) -> None:
-        """Take note of the errors on the latest minibatch."""
+    def redistribute(self, states: Sequence[dict[str, Any]], waiting: Sequence[Fields], ranks: Ranks) -> None:
+        """Go on from a run with other numbers of ranks or envs.
 
-    def state_dict(self) -> dict[str, Any]:
-        """What must outlast a cycle."""
-        return {}
+        Args:
+            states: Each old rank's `state_dict`.
+            waiting: Each old rank's chunk that was still in the postproc, which may be empty.
+            ranks: The new ones.
+        """
+        if len(states) != ranks.size:
+            raise ConfigError(
+                f"buffer: the checkpoint holds a {type(self).__name__} for each of {len(states)} ranks, and "
+                f"this run has {ranks.size}. Keep the number, or go on from a file without replay, such as "
+                "best.ckpt."
+            )
+        self.load_state_dict(states[ranks.rank])
+        if waiting[ranks.rank]:
+            self.write(waiting[ranks.rank])
+
+
+def real_rows(chunk: Fields) -> Fields:
+    """An `[envs, time]` chunk as `[rows]`, without those that are no transition."""
+    valid = chunk.get(VALID)
+    fields = {key: value for key, value in chunk.items() if key != VALID}
+    return {k: v.flatten(0, 1) if valid is None else v[valid.squeeze(-1)] for k, v in fields.items()}
 
 
 def groups(count: int, minibatch_bytes: int) -> Iterator[int]:

@@ -1,20 +1,35 @@
 """The off-policy buffer: a ring of transitions, and the ways to sample it."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import torch
+from tensordict import TensorDict
 from torch import Tensor
 
+from lightning_rl.buffers import restore
 from lightning_rl.buffers.base import Buffer, groups, row_bytes, split
 from lightning_rl.buffers.hindsight import ACHIEVED, Hindsight
 from lightning_rl.buffers.priorities import Priorities
 from lightning_rl.buffers.ring import Episodes, Ring
 from lightning_rl.buffers.storage import Storage
-from lightning_rl.core.fields import DONE, RESTART, REWARD, STEPS, VALID, WEIGHT, Fields, mark_truncated
+from lightning_rl.core.fields import (
+    DONE,
+    RESTART,
+    REWARD,
+    STEPS,
+    VALID,
+    WEIGHT,
+    Fields,
+    mark_truncated,
+    to_tensordict,
+)
+from lightning_rl.core.ranks import Ranks
 from lightning_rl.errors import ConfigError, shape_error
 from lightning_rl.needs import Sequences
+
+_BLOCK_BYTES = 16 << 20
 
 
 class ReplayBuffer(Buffer):
@@ -22,7 +37,7 @@ class ReplayBuffer(Buffer):
 
     Args:
         storage: Holds the rows.
-        lanes: The number of envs.
+        num_envs: The number of envs.
         seed: Seeds the sampling.
         window: The shape of sequences, if minibatches are to be those.
         alpha: The exponent of prioritised sampling; 0 samples uniformly.
@@ -33,15 +48,15 @@ class ReplayBuffer(Buffer):
     def __init__(
         self,
         storage: Storage,
-        lanes: int,
+        num_envs: int,
         seed: int,
         window: Sequences | None = None,
         alpha: float = 0.0,
         beta: Callable[[], float] = lambda: 1.0,
         hindsight: Hindsight | None = None,
     ) -> None:
-        super().__init__(seed, window)
-        self.storage, self.ring = storage, Ring(lanes, storage.capacity // lanes)
+        self.rng, self.window = np.random.default_rng(seed), window
+        self.storage, self.ring = storage, Ring(num_envs, storage.capacity // num_envs)
         self.priorities = Priorities(storage.capacity, alpha) if alpha else None
         self.episodes = Episodes(self.ring) if window or hindsight else None
         self._beta, self._hindsight = beta, hindsight
@@ -51,19 +66,19 @@ class ReplayBuffer(Buffer):
         return len(self.ring)
 
     def write(self, chunk: Fields) -> None:
-        lanes, steps = chunk[REWARD].shape[:2]
+        envs, steps = chunk[REWARD].shape[:2]
         rows = {key: value.flatten(0, 1) for key, value in chunk.items()}
         if (keep := rows.pop(VALID, None)) is None:
-            valid = np.ones((lanes, steps), bool)
+            valid = np.ones((envs, steps), bool)
         else:
-            valid = keep.view(lanes, steps).cpu().numpy()
+            valid = keep.view(envs, steps).cpu().numpy()
             rows = rows if valid.all() else {k: v[keep.squeeze(-1)] for k, v in rows.items()}
         if len(rows[REWARD]):
-            self.append(np.arange(lanes), valid, rows)
+            self.append(np.arange(envs), valid, rows)
 
-    def append(self, lanes: np.ndarray, valid: np.ndarray, rows: Fields) -> np.ndarray:
-        """Store one row for each true entry of `valid` `[len(lanes), time]`; return the indices."""
-        index = self.ring.append(lanes, valid)
+    def append(self, envs: np.ndarray, valid: np.ndarray, rows: Fields) -> np.ndarray:
+        """Store one row for each true entry of `valid` `[len(envs), time]`; return the indices."""
+        index = self.ring.append(envs, valid)
         self.storage.write(index, rows)
         self._row_bytes = self._row_bytes or row_bytes(rows)
         if self.priorities:
@@ -71,22 +86,22 @@ class ReplayBuffer(Buffer):
         if self.episodes:
             # The flags of an n-step row are those of the last step that it spans.
             last = rows[DONE] & (rows[STEPS] == 1) if STEPS in rows else rows[DONE]
-            self.episodes.note(lanes, valid, index, last.flatten().cpu().numpy())
+            self.episodes.note(envs, valid, index, last.flatten().cpu().numpy())
         return index
 
-    def cut(self, lanes: np.ndarray) -> None:
+    def cut(self, envs: np.ndarray) -> None:
         if len(self):
-            (lane,) = np.nonzero(lanes & (self.ring.head > self.ring.tail))
-            mark_truncated(self.storage.fields, self.ring.index(lane, self.ring.head[lane] - 1))
+            (env,) = np.nonzero(envs & (self.ring.head > self.ring.tail))
+            mark_truncated(self.storage.fields, self.ring.index(env, self.ring.head[env] - 1))
             # With n-step rows, the episode's last ones are still to come, marked by `NStep.cut`.
             if self.episodes and STEPS not in self.storage.fields:
-                self.episodes.cut(lane)
+                self.episodes.cut(env)
 
     def minibatches(self, size: int, count: int, device: torch.device) -> Iterator[Fields]:
         # Priorities move with every update, so those minibatches are drawn one by one.
         single = self.priorities or self.window
         for group in [1] * count if single else groups(count, size * max(self._row_bytes, 1)):
-            yield from split(self._draw(group * size), group, device)
+            yield from split(self._minibatch(group * size), group, device)
 
     def prioritize(self, td_error: Tensor | None) -> None:
         if self.priorities:
@@ -99,10 +114,10 @@ class ReplayBuffer(Buffer):
                 )
             self.priorities.update(index[counted], td_error.cpu().double().numpy().ravel()[counted])
 
-    def _uniform(self, rng: np.random.Generator, rows: int) -> Fields:
-        return self.storage.read(self.ring.draw(rng, rows))
+    def draw(self, rows: int, rng: np.random.Generator) -> TensorDict:
+        return to_tensordict(self.storage.read(self.ring.draw(rng, rows)))
 
-    def _draw(self, size: int) -> Fields:
+    def _minibatch(self, size: int) -> Fields:
         items = size // self.window.length if self.window else size
         index = (self.priorities or self.ring).draw(self.rng, items)
         weights = self.priorities.weights(index, self._beta()) if self.priorities else None
@@ -120,29 +135,29 @@ class ReplayBuffer(Buffer):
         assert self._hindsight and self.episodes
         (chosen,) = np.nonzero(self.rng.random(len(index)) < self._hindsight.share)
         if len(chosen):
-            lane, position = self.ring.locate(index[chosen])
-            future = self.rng.integers(position, self.episodes.last(lane, position) + 1)
-            goals = self.storage.fields[ACHIEVED][self.ring.index(lane, future)]
+            env, position = self.ring.locate(index[chosen])
+            future = self.rng.integers(position, self.episodes.last(env, position) + 1)
+            goals = self.storage.fields[ACHIEVED][self.ring.index(env, future)]
             self._hindsight.relabel(rows, chosen, goals)
 
     def _sequences(self, anchor: np.ndarray, weights: np.ndarray) -> Fields:
         """A sequence at a random offset around each anchor. Its padding repeats the anchor, and weighs 0."""
         window, episodes = self.window, self.episodes
         assert window and episodes
-        lane, position = (part[:, None] for part in self.ring.locate(anchor))
+        env, position = (part[:, None] for part in self.ring.locate(anchor))
 
         def may_join(time: np.ndarray) -> np.ndarray:
             assert window and episodes
             return (
-                self.ring.holds(lane, time)
+                self.ring.holds(env, time)
                 if window.cross_episodes
-                else episodes.together(lane, position, time)
+                else episodes.together(env, position, time)
             )
 
         offset = self.rng.integers(window.length, size=position.shape)
         time = position - offset + np.arange(-window.burn_in, window.length + window.lookahead)
         inside = may_join(time)
-        index = self.ring.index(lane, np.where(inside, time, position))
+        index = self.ring.index(env, np.where(inside, time, position))
         rows = {k: v.unflatten(0, index.shape) for k, v in self.storage.read(index.ravel()).items()}
         counted = np.zeros_like(inside)
         counted[:, window.learnt] = inside[:, window.learnt]
@@ -152,18 +167,47 @@ class ReplayBuffer(Buffer):
         self._learnt = index[:, shown].ravel(), counted[:, shown].ravel()
         follows = np.roll(inside, 1, 1)
         if window.cross_episodes:
-            follows &= inside & episodes.together(lane, time, time - 1)
+            follows &= inside & episodes.together(env, time, time - 1)
         follows[:, 0] = False
         rows[WEIGHT] = torch.from_numpy(counted * weights[:, None])[..., None].to(rows[REWARD])
         rows[RESTART] = torch.from_numpy(~follows)[..., None].to(rows[REWARD].device)
         return rows
 
     def state_dict(self) -> dict[str, Any]:
-        """The rows and their bookkeeping. `buffers.restore` reads it."""
+        """The rows and their bookkeeping."""
         ring = self.ring
-        used = min(int(ring.head.max()), ring.depth) * ring.lanes
+        used = min(int(ring.head.max()), ring.depth) * ring.num_envs
         state = self.storage.state_dict(used) | {"depth": ring.depth}
         state |= {"head": ring.head.copy(), "tail": ring.tail.copy()}
         if self.priorities:
             state |= {"masses": self.priorities.masses[:used], "highest": self.priorities.highest}
         return state
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Put every row back at its position, so that sampling goes on as it would have."""
+        self.ring.head, self.ring.tail = state["tail"].copy(), state["tail"].copy()
+        self._fill([[(piece, False)] for piece in restore.histories(state)])
+
+    def redistribute(self, states: Sequence[dict[str, Any]], waiting: Sequence[Fields], ranks: Ranks) -> None:
+        self._fill(restore.deal(states, waiting, self.ring.num_envs, ranks))
+
+    def _fill(self, plan: restore.Plan) -> None:
+        """Write each env's pieces in blocks. A piece marked true ends its episode."""
+        for env, pieces in enumerate(plan):
+            for piece, ends in pieces:
+                state, index = piece.state, piece.index[-self.ring.depth :]
+                if not len(index):
+                    continue
+                block = max(_BLOCK_BYTES // row_bytes(Storage.read_saved(state, index[:1])), 1)
+                for start in range(0, len(index), block):
+                    part = index[start : start + block]
+                    rows = Storage.read_saved(state, part)
+                    if ends and start + block >= len(index):
+                        mark_truncated(rows, -1)
+                    stored = self.append(np.array([env]), np.ones((1, len(part)), bool), rows)
+                    if self.priorities and "masses" in state:
+                        self.priorities.set_masses(stored, state["masses"][part])
+                if ends and self.episodes:
+                    self.episodes.cut(np.array([env]))
+                if self.priorities:
+                    self.priorities.highest = max(self.priorities.highest, state.get("highest", 1))

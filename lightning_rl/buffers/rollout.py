@@ -5,9 +5,10 @@ from collections.abc import Iterator
 
 import numpy as np
 import torch
+from tensordict import TensorDict
 
-from lightning_rl.buffers.base import Buffer, groups, row_bytes, split
-from lightning_rl.core.fields import DONE, RESTART, REWARD, VALID, WEIGHT, Fields
+from lightning_rl.buffers.base import Buffer, groups, real_rows, row_bytes, split
+from lightning_rl.core.fields import DONE, RESTART, REWARD, VALID, WEIGHT, Fields, to_tensordict
 from lightning_rl.needs import Sequences
 
 
@@ -19,7 +20,7 @@ class RolloutBuffer(Buffer):
     """
 
     def __init__(self, seed: int, window: Sequences | None) -> None:
-        super().__init__(seed, window)
+        self.rng, self.window = np.random.default_rng(seed), window
         self._rows: Fields = {}
         self._items: Fields = {}
 
@@ -27,14 +28,8 @@ class RolloutBuffer(Buffer):
         return len(self._rows.get(REWARD, ()))
 
     def write(self, chunk: Fields) -> None:
-        chunk = dict(chunk)
-        valid = chunk.pop(VALID, None)
-        self._rows = self._items = {
-            key: value.flatten(0, 1) if valid is None else value[valid.squeeze(-1)]
-            for key, value in chunk.items()
-        }
-        if self.window:
-            self._items = _sequences(chunk, valid, self.window.length)
+        self._rows = real_rows(chunk)
+        self._items = _sequences(chunk, self.window.length) if self.window else self._rows
 
     def minibatches(self, size: int, count: int, device: torch.device) -> Iterator[Fields]:
         if not count:
@@ -48,14 +43,15 @@ class RolloutBuffer(Buffer):
             rows = {key: value.index_select(0, index) for key, value in self._items.items()}
             yield from split(rows, group, device)
 
-    def _uniform(self, rng: np.random.Generator, rows: int) -> Fields:
+    def draw(self, rows: int, rng: np.random.Generator) -> TensorDict:
         index = torch.from_numpy(rng.integers(len(self), size=rows))
-        return {key: value[index] for key, value in self._rows.items()}
+        return to_tensordict({key: value[index] for key, value in self._rows.items()})
 
 
-def _sequences(chunk: Fields, valid: torch.Tensor | None, length: int) -> Fields:
+def _sequences(chunk: Fields, length: int) -> Fields:
     """Cut each env's steps into sequences of `length`. The state restarts with every episode."""
-    steps = chunk[REWARD].shape[1]
+    chunk = dict(chunk)
+    steps, valid = chunk[REWARD].shape[1], chunk.pop(VALID, None)
     weight = torch.ones_like(chunk[REWARD]) if valid is None else valid.to(chunk[REWARD].dtype)
     chunk = chunk | {WEIGHT: weight, RESTART: (chunk[DONE] | (weight == 0)).roll(1, 1)}
     time = torch.arange(math.ceil(steps / length) * length, device=weight.device)

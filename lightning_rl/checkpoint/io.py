@@ -15,7 +15,6 @@ import filelock
 import fsspec
 import torch
 from fsspec.implementations.local import LocalFileSystem
-from lightning.pytorch.plugins.io import TorchCheckpointIO
 
 from lightning_rl.checkpoint.format import SECTION, upgrade
 from lightning_rl.errors import CheckpointError, RLError
@@ -122,28 +121,17 @@ def write_files(contents: Mapping[pathlib.Path, bytes]) -> None:
         raise RLError(f"Cannot write {path}: {error.strerror}. Any older file is unchanged.") from error
 
 
-class AtomicCheckpointIO(TorchCheckpointIO):
-    """Streams a checkpoint to a neighbouring file, then renames it over the old one.
+def write(checkpoint: dict[str, Any], path: str | os.PathLike[str], **storage_options: Any) -> None:
+    """Stream a checkpoint to a neighbouring file, then rename that over the old one.
 
-    A crash, a full disk or a denied write leaves the old file as it was, and saving needs no second
-    copy in memory. Loading is always `weights_only`. An agent installs this plugin unless the
-    Trainer was given one other than Lightning's default.
+    A crash, a full disk or a denied write leaves the old file as it was, and memory holds no second copy.
     """
-
-    def save_checkpoint(
-        self, checkpoint: dict[str, Any], path: Any, storage_options: Any | None = None
-    ) -> None:
-        try:
-            with lock(path), _replacing(path, **(storage_options or {})) as file:
-                torch.save(checkpoint, file)
-        except (OSError, RuntimeError) as error:
-            # Torch's writer fails again as it closes, and that error hides the first.
-            cause = error.__context__ if isinstance(error.__context__, OSError) else error
-            raise CheckpointError(
-                f"Cannot write the checkpoint {path}: {cause}. Any older file is unchanged."
-            ) from error
-
-    def load_checkpoint(
-        self, path: Any, map_location: Any = None, weights_only: bool | None = None
-    ) -> dict[str, Any]:
-        return read(path)
+    try:
+        with lock(path), _replacing(path, **storage_options) as file:
+            torch.save(checkpoint, file)
+    except (OSError, RuntimeError) as error:
+        # Torch's writer fails again as it closes, and that error hides the first.
+        cause = error.__context__ if isinstance(error.__context__, OSError) else error
+        raise CheckpointError(
+            f"Cannot write the checkpoint {path}: {cause}. Any older file is unchanged."
+        ) from error

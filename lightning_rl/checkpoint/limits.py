@@ -1,4 +1,4 @@
-"""Comparing the sizes that a checkpoint claims with what it holds, before anything is allocated."""
+"""Comparing the sizes that a checkpoint states with what it holds, before anything is allocated."""
 
 import contextlib
 import os

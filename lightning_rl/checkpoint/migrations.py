@@ -1,7 +1,9 @@
 """Bringing checkpoints of older formats up to date. No other code knows of those."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
+
+from lightning_rl.errors import ConfigError
 
 
 def _to_format_2(checkpoint: dict[str, Any], section: dict[str, Any]) -> None:
@@ -25,3 +27,25 @@ def _to_format_2(checkpoint: dict[str, Any], section: dict[str, Any]) -> None:
 
 #: `MIGRATIONS[n]` changes a checkpoint of format n and our section of it, in place, into format n + 1.
 MIGRATIONS: dict[int, Callable[[dict[str, Any], dict[str, Any]], None]] = {1: _to_format_2}
+#: In place of the fingerprint of a dataset, in a file that had none.
+UNKNOWN = "unknown"
+
+
+def outline_by_order(
+    outline: dict[str, Any], settings: Collection[str], saved: dict[str, Any]
+) -> dict[str, Any]:
+    """The outline of an optimizer, for a file that had none. This part of the migration needs the networks.
+
+    Args:
+        outline: That of this run's optimizer, with the parameters in the order of its objective.
+        settings: The keys of its groups.
+        saved: The file's state of the optimizer.
+    """
+    if not saved["param_groups"][0].keys() <= {*settings, "param_names"}:
+        return outline | {"class": "another optimizer"}
+    if (size := sum(len(group["params"]) for group in saved["param_groups"])) != len(outline["parameters"]):
+        raise ConfigError(
+            f"The checkpoint's optimizer trained {size} parameters, and this run's has "
+            f"{len(outline['parameters'])}. Freeze the same parts, and keep learn_temperature as it was."
+        )
+    return outline

@@ -10,9 +10,8 @@ from torch import Tensor, nn
 from lightning_rl.core import private_torch
 from lightning_rl.core.fields import BEHAVIOUR_LOG_PROB, DONE, EXPLORATION, STATE, Fields
 from lightning_rl.envs.base import Envs
-from lightning_rl.multiagent.policy import AnyPolicy
 from lightning_rl.networks.modes import Mode
-from lightning_rl.policy.policy import Behaviour
+from lightning_rl.policy.policy import BasePolicy, Behaviour
 
 
 def tensors_of(policy: nn.Module) -> list[Tensor]:
@@ -38,7 +37,7 @@ class Acting:
     def __init__(
         self,
         envs: Envs,
-        policy: AnyPolicy,
+        policy: BasePolicy,
         device: torch.device,
         accelerate: Callable[[Callable[[Fields], Fields]], Callable[[Fields], Fields]] | None = None,
     ) -> None:

@@ -2,7 +2,7 @@
 
 Each cycle the learner publishes its policy and orders a chunk, then takes the chunk that it ordered
 `lag` cycles ago. That is the whole rate limiter: collectors wait when they have no order, and the
-learner waits when its chunk is not ready. Every order has its own slot of shared memory for the
+learner waits when its chunk is not ready. Every order has its own block of shared memory for the
 policy and the chunk, which nobody else touches while it is open. So nothing is read half-written,
 and the data does not depend on timing.
 """
@@ -19,7 +19,8 @@ import numpy as np
 import torch
 
 from lightning_rl.collect.acting import Acting, tensors_of
-from lightning_rl.collect.collector import Budget, Chunk, Collector, Source
+from lightning_rl.collect.collector import Collector
+from lightning_rl.collect.source import Chunk, Request, Source
 from lightning_rl.core import private_torch
 from lightning_rl.core.fields import REWARD, VALID
 from lightning_rl.core.seeds import derive, global_state, restore_globals, seed_globals
@@ -28,7 +29,7 @@ from lightning_rl.envs.calls import Call, CallLog
 from lightning_rl.envs.factory import EnvFactory
 from lightning_rl.envs.faults import Fault
 from lightning_rl.envs.layout import Layout
-from lightning_rl.multiagent.policy import AnyPolicy
+from lightning_rl.policy.policy import BasePolicy
 from lightning_rl.workers.pool import WAITED, WorkerPool
 from lightning_rl.workers.shared import SharedArrays
 from lightning_rl.workers.worker import Supervision, WorkerLost
@@ -39,14 +40,14 @@ _ORDER, _TAKEN, _LOST = "order", "taken", "lost"
 
 
 class _Host:
-    """A collector with its own copy of the policy, which fills the slots in turn."""
+    """A collector with its own copy of the policy, which fills the blocks in turn."""
 
     def __init__(
         self,
         factory: EnvFactory,
         layout: Layout,
         limit: int,
-        policy: AnyPolicy,
+        policy: BasePolicy,
         index: int,
         part: slice,
         arrays: Any,
@@ -57,8 +58,8 @@ class _Host:
         self._arrays, self._index, self._part = arrays, index, part
         self.call, self.close = self._collector.call, self._collector.close
 
-    def start(self, seeds: Sequence[int], slot: int, state: dict[str, Any] | None, calls: CallLog) -> int:
-        self._slot, self._collector.envs.calls = slot, calls
+    def start(self, seeds: Sequence[int], block: int, state: dict[str, Any] | None, calls: CallLog) -> int:
+        self._block, self._collector.envs.calls = block, calls
         seed_globals(derive(seeds[0], "acting"))
         if state is None:
             self._collector.start(seeds)
@@ -68,17 +69,17 @@ class _Host:
         return lost
 
     def step(self, waited: float) -> Sequence[Fault]:
-        arrays, slot = self._arrays, self._slot
-        self._slot = (slot + 1) % len(arrays[_ORDER])
+        arrays, block = self._arrays, self._block
+        self._block = (block + 1) % len(arrays[_ORDER])
         arrays[WAITED][self._index] += waited
         for number, tensor in enumerate(self._tensors):
-            tensor[...] = arrays[number][slot]
-        chunk = self._collector.collect(*arrays[_ORDER][slot].tolist())
-        arrays[_TAKEN][slot, self._index] = steps = chunk.fields[REWARD].shape[1]
-        arrays[_LOST][slot, self._part] = False if chunk.lost is None else chunk.lost
-        arrays[VALID][slot, self._part] = True
+            tensor[...] = arrays[number][block]
+        chunk = self._collector.collect(*arrays[_ORDER][block].tolist())
+        arrays[_TAKEN][block, self._index] = steps = chunk.fields[REWARD].shape[1]
+        arrays[_LOST][block, self._part] = False if chunk.lost is None else chunk.lost
+        arrays[VALID][block, self._part] = True
         for key, value in chunk.fields.items():
-            arrays[key][slot, self._part, :steps] = value.cpu().numpy()
+            arrays[key][block, self._part, :steps] = value.cpu().numpy()
         return chunk.env_warnings
 
     def state_dict(self) -> dict[str, Any]:
@@ -88,7 +89,7 @@ class _Host:
 @dataclasses.dataclass
 class _Order:
     steps: int
-    slot: int = -1
+    block: int = -1
     chunk: Chunk | None = None
 
 
@@ -115,22 +116,22 @@ class AsyncCollector(Source):
         replay_limit: int,
         workers: int,
         supervision: Supervision,
-        policy: AnyPolicy,
+        policy: BasePolicy,
         steps: int,
         lag: int,
     ) -> None:
-        self._policy, self._slots, tensors = policy, lag + 1, tensors_of(policy)
+        self._policy, self._blocks, tensors = policy, lag + 1, tensors_of(policy)
         fields = layout.stored()
         self._keys = list(fields)
         shapes: dict[Any, Any] = {k: ((num_envs, steps, *s), d) for k, (s, d) in fields.items()}
         shapes |= {number: (tuple(t.shape), t.dtype) for number, t in enumerate(tensors)}
         shapes |= {_ORDER: ((2,), torch.int64), _TAKEN: ((workers,), torch.int64)}
         shapes[_LOST] = ((num_envs,), torch.bool)
-        shapes = {key: ((self._slots, *shape), dtype) for key, (shape, dtype) in shapes.items()}
+        shapes = {key: ((self._blocks, *shape), dtype) for key, (shape, dtype) in shapes.items()}
         shared = SharedArrays(shapes | {WAITED: ((workers,), torch.float64)})
         self._arrays = shared.views()
         published = [torch.from_numpy(self._arrays[n]) for n in range(len(tensors))]
-        self._published = [[tensor[slot] for tensor in published] for slot in range(self._slots)]
+        self._published = [[tensor[block] for tensor in published] for block in range(self._blocks)]
         copied = copy.deepcopy(policy).cpu()
         host = functools.partial(_Host, factory, layout, replay_limit, copied)
         self._orders: collections.deque[_Order] = collections.deque()
@@ -149,15 +150,16 @@ class AsyncCollector(Source):
             self._orders.append(_Order(chunk.fields[REWARD].shape[1], chunk=chunk))
         return sum(worker.result() for worker in self._pool.workers)
 
-    def next(self, budget: Budget, frames: int) -> Chunk:
-        frames += budget.envs * sum(order.steps for order in self._orders)
-        while len(self._orders) < self._slots and frames < budget.total:
-            slot, plan = self._placed % self._slots, budget.plan(frames)
-            private_torch.foreach_copy_(self._published[slot], tensors_of(self._policy))
-            self._arrays[_ORDER][slot] = plan
+    def next(self, request: Request) -> Chunk:
+        budget = request.budget
+        frames = request.frames + budget.envs * sum(order.steps for order in self._orders)
+        while len(self._orders) < self._blocks and frames < budget.total:
+            block, plan = self._placed % self._blocks, budget.plan(frames)
+            private_torch.foreach_copy_(self._published[block], tensors_of(self._policy))
+            self._arrays[_ORDER][block] = plan
             for worker in self._pool.workers:
                 worker.step()
-            self._orders.append(_Order(plan[0], slot))
+            self._orders.append(_Order(plan[0], block))
             self._placed += 1
             self.calls.steps += plan[0]
             frames += budget.envs * plan[0]
@@ -165,10 +167,9 @@ class AsyncCollector(Source):
         self._orders.popleft()
         return chunk
 
-    @property
-    def ahead(self) -> int:
+    def metrics(self) -> dict[str, float]:
         """How many chunks are ordered and not yet taken: the policy's lag, in cycles."""
-        return len(self._orders)
+        return {"policy_lag": len(self._orders)}
 
     def _receive(self, order: _Order) -> Chunk:
         if order.chunk is None:
@@ -177,11 +178,11 @@ class AsyncCollector(Source):
                 warning for index in range(len(self._pool.workers)) for warning in self._await(index)
             ]
             self._our_wait += time.perf_counter() - start
-            arrays, slot = self._arrays, order.slot
-            steps = arrays[_TAKEN][slot].min()
-            keys = (key for key in self._keys if key != VALID or not arrays[key][slot].all())
-            fields = {key: torch.from_numpy(arrays[key][slot, :, :steps].copy()) for key in keys}
-            lost = arrays[_LOST][slot] | self._replaced
+            arrays, block = self._arrays, order.block
+            steps = arrays[_TAKEN][block].min()
+            keys = (key for key in self._keys if key != VALID or not arrays[key][block].all())
+            fields = {key: torch.from_numpy(arrays[key][block, :, :steps].copy()) for key in keys}
+            lost = arrays[_LOST][block] | self._replaced
             self._replaced[:] = False
             order.chunk = Chunk(fields, lost if lost.any() else None, env_warnings)
         return order.chunk
@@ -197,7 +198,7 @@ class AsyncCollector(Source):
         worker, part = self._pool.replace(index, loss, self.calls)
         waiting = [order for order in self._orders if not order.chunk]
         worker.call(
-            "start", self._pool.seeds[part], (self._placed - len(waiting)) % self._slots, None, self.calls
+            "start", self._pool.seeds[part], (self._placed - len(waiting)) % self._blocks, None, self.calls
         )
         worker.result()
         self._replaced[part] = True

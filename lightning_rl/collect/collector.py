@@ -1,7 +1,5 @@
 """Acting in envs to make chunks of transitions."""
 
-import dataclasses
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,87 +7,15 @@ import numpy as np
 import torch
 
 from lightning_rl.collect.acting import Acting
-from lightning_rl.core.fields import DONE, EXPLORATION, MASK, STATE, VALID, Fields, mark_truncated
+from lightning_rl.collect.source import Chunk, Request, Source
+from lightning_rl.core.fields import DONE, EXPLORATION, MASK, STATE, VALID, mark_truncated
 from lightning_rl.envs.base import Envs
-from lightning_rl.envs.calls import Call, CallLog
+from lightning_rl.envs.calls import Call
 from lightning_rl.envs.faults import Fault
 from lightning_rl.envs.layout import Row
 
 #: What a checkpoint calls the states of acting.
 _SAVED_AS = {STATE: "memory", EXPLORATION: "exploration"}
-
-
-@dataclasses.dataclass
-class Chunk:
-    """Transitions of batch size `[envs, time]`.
-
-    Attributes:
-        fields: The transitions.
-        lost: A mask of the envs whose open episode was lost just before this chunk, if any.
-        env_warnings: The faults that allowed going on.
-    """
-
-    fields: Fields
-    lost: np.ndarray | None = None
-    env_warnings: Sequence[Fault] = ()
-
-
-@dataclasses.dataclass(frozen=True)
-class Budget:
-    """How many steps each chunk takes.
-
-    Attributes:
-        total: The frames of the whole run.
-        warm_up: The frames that are collected with random actions.
-        steps: The steps of a full chunk.
-        envs: The envs of all ranks, and so the frames of one step.
-    """
-
-    total: int
-    warm_up: int
-    steps: int
-    envs: int
-
-    def plan(self, frames: int) -> tuple[int, int]:
-        """The steps of the chunk that starts at `frames`, and how many of them are random."""
-        steps = min(self.steps, math.ceil((self.total - frames) / self.envs))
-        return steps, min(max(math.ceil((self.warm_up - frames) / self.envs), 0), steps)
-
-
-class Source:
-    """Anything that yields chunks."""
-
-    #: The env objects that it steps in this process.
-    simulators: Sequence[Any] = ()
-    #: The calls that its envs have had, which `start` and `restore` repeat.
-    calls: CallLog
-
-    def start(self, seeds: Sequence[int]) -> None:
-        """Begin a new run, with a seed for each env."""
-        raise NotImplementedError
-
-    def next(self, budget: Budget, frames: int) -> Chunk | None:
-        """The chunk that follows the run's first `frames` frames."""
-        raise NotImplementedError
-
-    def call(self, call: Call) -> list[Any]:
-        """Each env's result, once it has taken the steps that are ordered."""
-        raise NotImplementedError
-
-    def state_dict(self) -> dict[str, Any]:
-        """What `restore` needs."""
-        raise NotImplementedError
-
-    def restore(self, state: dict[str, Any], seeds: Sequence[int]) -> int:
-        """Go on from a checkpoint. Returns how many envs start afresh from `seeds` instead."""
-        raise NotImplementedError
-
-    def take_timings(self) -> dict[str, float]:
-        """Seconds that each side has waited for the other since the last call."""
-        return {}
-
-    def close(self) -> None:
-        """Release envs and processes."""
 
 
 class Collector(Source):
@@ -121,8 +47,8 @@ class Collector(Source):
     def call(self, call: Call) -> list[Any]:
         return self.envs.call(call)
 
-    def next(self, budget: Budget, frames: int) -> Chunk:
-        return self.collect(*budget.plan(frames))
+    def next(self, request: Request) -> Chunk:
+        return self.collect(request.steps, request.random_steps)
 
     @torch.no_grad()
     def collect(self, steps: int, random_steps: int = 0) -> Chunk:

@@ -10,7 +10,8 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from lightning_rl.collect.acting import Acting
-from lightning_rl.collect.collector import Chunk, Collector
+from lightning_rl.collect.collector import Collector
+from lightning_rl.collect.source import Chunk
 from lightning_rl.core.fields import DONE, Fields
 from lightning_rl.envs import wrappers
 from lightning_rl.envs.vector import Vector

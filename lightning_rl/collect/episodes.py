@@ -69,7 +69,7 @@ class OpenEpisodes:
         """`[envs, time, names]`, which holds the results where `done` is true."""
         values = np.full((*done.shape, len(self.metrics.metrics)), np.nan)
         for column, name in enumerate(self.metrics.metrics):
-            if (key := (*METRICS, name)) in fields:  # A chunk from a checkpoint may lack it.
+            if (key := (*METRICS, name)) in fields:  # A source's chunk, or a checkpoint's, may lack it.
                 values[..., column] = fields[key].cpu().numpy()[..., 0]
         for t in range(done.shape[1]):
             self.metrics.add(values[:, t])

@@ -12,7 +12,7 @@ import inspect
 import os
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, Protocol, TypeAlias
+from typing import Any, Protocol, TypeAlias, TypeVar, cast
 
 import numpy as np
 
@@ -38,6 +38,7 @@ class PythonObject(Protocol):
 Component: TypeAlias = dict | str | PythonObject
 """A class or function, its dotted name, or `{class: name, argument: value, ...}`."""
 Kinds: TypeAlias = type | tuple[type, ...]
+Part = TypeVar("Part")
 
 
 class Storable:
@@ -145,6 +146,14 @@ def instance(argument: str, component: Component, kinds: Kinds) -> Callable[...,
     return made() if is_class else made
 
 
+def part(argument: str, component: Component | Part, kind: type[Part]) -> Part:
+    """`instance`, for an argument that takes an object of one class."""
+    made = component if isinstance(component, kind) else instance(argument, cast(Component, component), kind)
+    if not isinstance(made, kind):
+        raise ConfigError(f"{argument} must be a lightning_rl.{kind.__name__}, got a {type(made).__name__}.")
+    return made
+
+
 def dotted(thing: Any) -> str:
     """The importable name of a class or function; for one of our public ones, its public name."""
     module, name = thing.__module__, thing.__qualname__
@@ -250,27 +259,28 @@ class RecordsArguments:
         object.__setattr__(self, "arguments", {name: describe(value) for name, value in given.items()})
         return self
 
-    def all_arguments(self) -> dict[str, Any]:
-        """Called in a constructor: as plain data, the arguments of it and of those that called it.
-
-        Defaults are included. Where two constructors have an argument of one name, the inner one's counts.
-        """
-        found: dict[str, Any] = {}
-        frame: Any = sys._getframe(1)
-        while frame:
-            parameters, _, _, values = inspect.getargvalues(frame)
-            if frame.f_code.co_name == "__init__" and parameters and values.get(parameters[0]) is self:
-                found = {name: values[name] for name in parameters[1:] if name in values} | found
-            frame = frame.f_back
-        return plain({name: describe(value) for name, value in found.items()})
-
     def sets(self, name: str) -> bool:
         """Whether the outermost constructor was given this argument, even at its default value."""
         return name in self.arguments
 
-    @classmethod
-    def is_default(cls, name: str, value: Any) -> bool:
-        """Whether a value is the default of the outermost constructor that has this argument."""
-        signatures = (inspect.signature(vars(c)["__init__"]) for c in cls.__mro__ if "__init__" in vars(c))
-        defaults = [s.parameters[name].default for s in signatures if name in s.parameters]
-        return bool(defaults) and plain(describe(value)) == plain(describe(defaults[0]))
+
+def all_arguments(thing: object) -> dict[str, Any]:
+    """While `thing` is being constructed: the arguments of all its constructors, as plain data.
+
+    Defaults are included. Where two constructors have an argument of one name, the inner one's counts.
+    """
+    found: dict[str, Any] = {}
+    frame: Any = sys._getframe(1)
+    while frame:
+        parameters, _, _, values = inspect.getargvalues(frame)
+        if frame.f_code.co_name == "__init__" and parameters and values.get(parameters[0]) is thing:
+            found = {name: values[name] for name in parameters[1:] if name in values} | found
+        frame = frame.f_back
+    return plain({name: describe(value) for name, value in found.items()})
+
+
+def is_default(cls: type, name: str, value: Any) -> bool:
+    """Whether a value is the default of the outermost constructor that has this argument."""
+    signatures = (inspect.signature(vars(c)["__init__"]) for c in cls.__mro__ if "__init__" in vars(c))
+    defaults = [s.parameters[name].default for s in signatures if name in s.parameters]
+    return bool(defaults) and plain(describe(value)) == plain(describe(defaults[0]))

@@ -4,6 +4,7 @@ import dataclasses
 import datetime
 import functools
 import os
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import psutil
@@ -46,6 +47,13 @@ def _cpu_group(world: Any, nodes: int, timeout: datetime.timedelta | None) -> An
             del os.environ[_INTERFACE]
 
 
+def as_one(tensors: Sequence[Tensor], function: Callable[[Tensor], Tensor]) -> list[Tensor]:
+    """Apply a function to the tensors as one flat vector, and give the result in their shapes."""
+    flat = function(torch.cat([tensor.flatten() for tensor in tensors]))
+    parts = flat.split([tensor.numel() for tensor in tensors])
+    return [part.view_as(tensor) for part, tensor in zip(parts, tensors, strict=True)]
+
+
 @dataclasses.dataclass(frozen=True)
 class Ranks:
     """This process's place in the job. Every rank must call each method, in the same order."""
@@ -80,6 +88,17 @@ class Ranks:
         if self.size > 1:
             dist.all_reduce(tensor)
             tensor.div_(self.size)
+
+    def average(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+        """The means over ranks of tensors on the learner's device, by one all-reduce."""
+        if self.size == 1:
+            return tensors
+
+        def mean(flat: Tensor) -> Tensor:
+            self.average_(flat)
+            return flat
+
+        return as_one(tensors, mean)
 
     def gather(self, state: Any) -> list[Any]:
         """Every rank's plain state, on rank 0. Tensors travel one by one, without pickling."""

@@ -1,7 +1,6 @@
 """From the user's description of an env to an env and its spec."""
 
 import dataclasses
-import sys
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -11,13 +10,12 @@ from gymnasium.vector import AutoresetMode, VectorEnv, VectorWrapper
 
 from lightning_rl.core import names
 from lightning_rl.envs import atari
+from lightning_rl.envs.adapted import AdaptedEnv, Adapter, Reads
 from lightning_rl.envs.repeat import ActionRepeat
 from lightning_rl.envs.simulators import SelfResetting, as_vector_env
 from lightning_rl.envs.wrappers import check_normalizers
 from lightning_rl.errors import ConfigError, check_int, install_hint, require, suggestion
-from lightning_rl.multiagent.env import TeamEnv, Wanted
-from lightning_rl.multiagent.games import is_game
-from lightning_rl.multiagent.lineup import Seating
+from lightning_rl.plugins import plugin
 from lightning_rl.specs import EnvSpec, Space
 
 ENV_KINDS = (gym.Env, VectorEnv)
@@ -43,7 +41,8 @@ class EnvFactory:
 
     Attributes:
         combined: How a repeated action's steps are combined, for names in `info`.
-        wanted: What a PettingZoo env is to report.
+        for_adapter: The arguments that an `Adapter` reads.
+        reads: What an adapted env is to report.
         kept: An env that every call gives, and that nobody closes: the user's own object, or a simulator
             that cannot be made twice.
     """
@@ -54,20 +53,30 @@ class EnvFactory:
     vectorize: str = "copies"
     action_mask: str | None = None
     action_repeat: int = 1
-    agent_roles: Any = None
-    players: Any = None
-    opponent: Any = None
-    self_play: Any = None
+    for_adapter: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+
+    @classmethod
+    def arguments(cls) -> list[str]:
+        """The arguments of `RLDataModule` that describe an env."""
+        own = [field.name for field in dataclasses.fields(cls) if field.name != "for_adapter"]
+        return [*own, *plugin(Adapter).arguments]
+
+    @classmethod
+    def of(cls, arguments: Mapping[str, Any]) -> "EnvFactory":
+        """From some of `RLDataModule`'s arguments. Those that do not describe an env are passed over."""
+        given = {name: arguments[name] for name in cls.arguments() if arguments.get(name) is not None}
+        for_adapter = {name: given.pop(name) for name in plugin(Adapter).arguments if name in given}
+        return cls(given.pop("env", None), **given, for_adapter=for_adapter)
 
     def __post_init__(self) -> None:
         self.combined: dict[str, str] = {}
         self.kept: Any = None
-        self.wanted = Wanted()
-        self._seating = Seating(self.agent_roles, self.players, self.opponent, self.self_play)
+        self.reads = Reads()
+        self._adapter: Adapter = plugin(Adapter)(self.for_adapter)
         self.action_repeat = check_int("action_repeat", self.action_repeat)
         if not names.is_list(self.wrappers):
             raise ConfigError(f"wrappers must be a list, got {self.wrappers!r}.")
-        self.is_object = isinstance(self.env, ENV_KINDS) or is_game(self.env)
+        self.is_object = isinstance(self.env, ENV_KINDS) or self._adapter.accepts(self.env)
         if self.is_object and self.env_kwargs:
             raise ConfigError("env_kwargs does not apply to an env that is made already. Pass its class.")
         # Names are resolved here, in the process where the user has imported or allowed them.
@@ -137,17 +146,17 @@ class EnvFactory:
                 as_vector_env(env) if isinstance(kind, type) and issubclass(kind, VectorWrapper) else env
             )
         check_normalizers(env)
-        if is_game(env):
+        if self._adapter.accepts(env):
             if self.action_repeat > 1:
                 raise ConfigError(
                     "action_repeat does not apply to several agents. Use a wrapper that skips frames."
                 )
-            return TeamEnv(env, self._seating, self.action_mask, self.wanted)
+            return self._adapter.adapt(env, self.action_mask, self.reads)
         if not isinstance(env, ENV_KINDS):
             raise ConfigError(
                 f"env must give a Gymnasium Env or VectorEnv, or a PettingZoo env, got {type(env).__name__}."
             )
-        for name in self._seating.used:
+        if name := next(iter(self.for_adapter), None):
             raise ConfigError(f"{name} applies to a PettingZoo env, and env gives a Gymnasium one.")
         _check_interface(env := as_vector_env(env))
         return env
@@ -160,12 +169,7 @@ class EnvFactory:
         if self._registered is None:
             return EnvPool(str(self.env), num_envs, self.env_kwargs)
         if not isinstance(self._registered, gym.envs.registration.EnvSpec):
-            library = require("pettingzoo", "pettingzoo", f"env: {self.env}")
-            kind = "parallel" if self._registered.id in library.parallel_registry else "aec"
-            try:
-                return library.make(kind, self._registered, **self.env_kwargs)
-            except library.env_registry.exceptions.FailedToImport as error:
-                raise ConfigError(f"env: {error.__cause__}. {error}") from error
+            return self._adapter.make(self._registered, self.env_kwargs)
         kwargs, is_atari = self.env_kwargs, atari.is_atari(self._registered)
         if self.vectorize == "envpool":
             kwargs = atari.envpool_options(self._registered, kwargs) if is_atari else kwargs
@@ -183,7 +187,7 @@ class EnvFactory:
 
     def spec_of(self, env: Any) -> EnvSpec:
         """The spaces of one env."""
-        if isinstance(env, TeamEnv):
+        if isinstance(env, AdaptedEnv):
             return env.env_spec
         prefix = "single_" if isinstance(env, VectorEnv) else ""
         observation, action = (
@@ -257,7 +261,7 @@ def _is_id(env: object) -> bool:
 
 
 def _find(env_id: Any) -> Any:
-    """The id's entry in the registry of Gymnasium, or of PettingZoo, where a parallel env comes first."""
+    """The id's entry in the registry of Gymnasium, or else in that of an `Adapter`."""
     module, _, name = env_id.rpartition(":")
     if module:
         names.load_module("env", module, named=names.is_allowed(env_id))
@@ -266,13 +270,12 @@ def _find(env_id: Any) -> Any:
             with warnings.catch_warnings():  # dm_control would turn on every library's deprecation warnings.
                 require(package, extra, f"env: {name}")
     versions = [spec for spec in gym.registry.values() if name in (spec.id, spec.name)]
-    library = sys.modules.get("pettingzoo")
-    games = {**library.aec_registry, **library.parallel_registry} if library else {}
-    if not versions and name in games:
-        return games[name]
+    others = plugin(Adapter).registry()
+    if not versions and name in others:
+        return others[name]
     if not versions:
         hint = "" if module else f" If a package registers it, import that or write PACKAGE:{name}."
         raise ConfigError(
-            f"env: no env is registered as {name}.{suggestion(name, [*gym.registry, *games])}{hint}"
+            f"env: no env is registered as {name}.{suggestion(name, [*gym.registry, *others])}{hint}"
         )
     return max(versions, key=lambda spec: spec.version or 0)

@@ -34,6 +34,7 @@ class Layout:
     Attributes:
         acted: The shapes of the floats that the policy adds, such as its state.
         metrics: The `info_metrics`. Their values are NaN in steps that have none.
+        own_metrics: Those of them that an adapted env adds.
     """
 
     spec: EnvSpec
@@ -41,6 +42,7 @@ class Layout:
     floats: torch.dtype = torch.float32
     acted: Mapping[Key, tuple[int, ...]] = dataclasses.field(default_factory=dict)
     metrics: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    own_metrics: tuple[str, ...] = ()
 
     def inputs(self) -> Shapes:
         """What the policy reads."""
@@ -55,9 +57,9 @@ class Layout:
         return [*(("next", "info", name) for name in self.info_keys), *((*METRICS, n) for n in self.metrics)]
 
     def info_names(self) -> list[str]:
-        """The names in `info` that the user or the agent asks for. A team's returns are our own."""
+        """The names in `info` that the user or the agent asks for."""
         names = dict.fromkeys((*self.info_keys, *self.metrics))
-        return [name for name in names if not (self.spec.team and name.endswith("/return"))]
+        return [name for name in names if name not in self.own_metrics]
 
     def shapes(self) -> Shapes:
         """What envs read and write."""

@@ -12,10 +12,10 @@ from gymnasium.envs.registration import EnvSpec
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv, VectorRewardWrapper, VectorWrapper
 from gymnasium.wrappers.utils import RunningMeanStd
 
+from lightning_rl.envs.adapted import AdaptedEnv
 from lightning_rl.envs.repeat import ActionRepeat
 from lightning_rl.envs.simulators import SelfResetting
 from lightning_rl.errors import ConfigError
-from lightning_rl.multiagent.env import TeamEnv
 
 #: The attributes of Gymnasium's wrappers that outlast an episode.
 _LASTING: dict[type, tuple[str, ...]] = {
@@ -49,7 +49,7 @@ def layers(env: Any) -> Iterator[Any]:
     yield env
     if isinstance(env, _WRAPPERS):
         yield from layers(env.env)
-    elif isinstance(env, TeamEnv):
+    elif isinstance(env, AdaptedEnv):
         yield env.env
         if env.env.unwrapped is not env.env:
             yield env.env.unwrapped

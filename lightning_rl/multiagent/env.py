@@ -1,23 +1,22 @@
 """A PettingZoo env as one Gymnasium env, whose rows `multiagent.joint` describes."""
 
 import contextlib
-import dataclasses
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-import gymnasium as gym
 import numpy as np
 
 from lightning_rl.core.fields import MASK
 from lightning_rl.envs import infos
+from lightning_rl.envs.adapted import AdaptedEnv, Reads
 from lightning_rl.envs.faults import Fault
 from lightning_rl.envs.layout import Layout
 from lightning_rl.envs.reading import Reader, number
 from lightning_rl.errors import RLError
 from lightning_rl.multiagent import joint
 from lightning_rl.multiagent.games import Turn, about, open_game
-from lightning_rl.multiagent.lineup import Seating
+from lightning_rl.multiagent.lineup import LineupConfig
 from lightning_rl.multiagent.players import Player, Situation
 from lightning_rl.multiagent.spaces import mask_key, state_reader, team_spec
 
@@ -27,53 +26,40 @@ _PATIENCE = 100_000
 _TRIAL = 2000
 
 
-@dataclasses.dataclass(frozen=True)
-class Wanted:
-    """What a run reads beside observations and rewards.
-
-    Attributes:
-        state: Whether it reads the global state.
-        stored: The `info` keys that are stored for each agent.
-        logged: Those and the `info_metrics`. Each is reported as its mean over agents.
-    """
-
-    state: bool = False
-    stored: tuple[str, ...] = ()
-    logged: tuple[str, ...] = ()
-
-
-class TeamEnv(gym.Env[Any, Any]):
+class TeamEnv(AdaptedEnv):
     """A step runs to the next move of an agent that learns. Its reward is the sum over those agents.
 
     Fixed players move within it. All chance comes from `np_random`, so an episode can be replayed.
+    Each number from `info` is reported as its mean over agents. While it `is_evaluating`, any opponent
+    plays, and no past self.
 
     Attributes:
-        env: The PettingZoo env.
-        env_spec: The spaces of a step.
-        seats: Who plays whom.
+        lineup: Who plays whom.
     """
 
+    description = "an env with several agents"
+    refuses = ("dataset", "source", "compact_images")
     _reward: float
     _was_cut: bool
     _movers: list[Any]
 
-    def __init__(self, env: Any, seating: Seating, mask: str | None, wanted: Wanted) -> None:
-        self.env, self.metadata, self._wanted = env, getattr(env, "metadata", {}), wanted
+    def __init__(self, env: Any, config: LineupConfig, mask: str | None, reads: Reads) -> None:
+        self.env, self.metadata, self._reads = env, getattr(env, "metadata", {}), reads
         self._game = game = open_game(env)
-        self.seats = seating(game.agents, game.turn_based)
+        self.lineup = config(game.agents, game.turn_based)
         game.reset(0)  # Masks and the state show only in use.
-        self._state = state_reader(game) if wanted.state else None
-        team = team_spec(game, self.seats, mask, self._state() if self._state else None)
-        self.env_spec = joint.joint_spec(team, len(wanted.stored))
+        self._state = state_reader(game) if reads.state else None
+        team = team_spec(game, self.lineup, mask, self._state() if self._state else None)
+        self.env_spec = joint.joint_spec(team, len(reads.stored))
         self._mask_keys = {agent: mask_key(game, (agent,), mask) for agent in game.agents}
-        if game.turn_based and seating.assumes_rivals(self.seats):
-            seating.is_cooperative = False
+        if game.turn_based and config.assumes_rivals(self.lineup):
+            config.is_cooperative = False
             with contextlib.suppress(RLError):  # The run will meet that fault too, and say where.
-                seating.is_cooperative = self._shares_rewards()
-            self.seats = seating(game.agents, game.turn_based)
-        self._slots = {agent: (role, i) for role, own in team.agents.items() for i, agent in enumerate(own)}
+                config.is_cooperative = self._shares_rewards()
+            self.lineup = config(game.agents, game.turn_based)
+        self._places = {agent: (role, i) for role, own in team.agents.items() for i, agent in enumerate(own)}
         self._readers = {role: Reader(Layout(spec)) for role, spec in team.specs.items()}
-        self._specs, self._is_judged = team.specs, False
+        self._specs = team.specs
         self._blank: dict[Any, np.ndarray] = {}
         for key, leaf in self.env_spec.observations.items():
             floats = leaf.dtype.startswith("float")
@@ -86,7 +72,7 @@ class TeamEnv(gym.Env[Any, Any]):
         """Whether random play has rewards, and ends with the same return for all who learn every time."""
         super().reset(seed=0)
         player, is_paid, turns_left = Player("A trial", "random"), False, _TRIAL
-        learners = [agent for agents in self.seats.roles.values() for agent in agents]
+        learners = [agent for agents in self.lineup.roles.values() for agent in agents]
         self._states: dict[Any, dict[str, Any]] = {agent: {} for agent in self._game.agents}
         while turns_left > 0:
             turns, rewards = self._game.reset(int(self.np_random.integers(2**31))), []
@@ -101,25 +87,26 @@ class TeamEnv(gym.Env[Any, Any]):
                 turns = self._game.step(actions)
         return is_paid
 
-    def judge(self, is_on: bool) -> None:
-        """From the next reset on, seat any opponent and no past self. A seed picks the learner's seat."""
-        self._is_judged = is_on
+    @property
+    def variants(self) -> int:
+        """Against an opponent, the learner takes each side in turn."""
+        return len(self._places) if self.lineup.opponent else 1
 
     @property
     def metrics(self) -> dict[str, Sequence[Any]]:
         """The returns that `info` has at an episode's end, and the agents over which each is summed."""
-        seats = {str(agent): (agent,) for agent in self._slots if self.seats.opponent}
-        return {f"{name}/return": agents for name, agents in (seats | self.seats.roles).items()}
+        sides = {str(agent): (agent,) for agent in self._places if self.lineup.opponent}
+        return {f"{name}/return": agents for name, agents in (sides | self.lineup.roles).items()}
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
         super().reset(seed=seed)
-        agents, rng = [*self._slots], self.np_random
-        self_play, opponent = self.seats.self_play, self.seats.opponent
-        self._players, self._rivals = self.seats.players, set()
-        if self._is_judged and opponent:
-            seated = agents[(seed or 0) % len(agents)]
-            self._players = self._players | {agent: opponent for agent in agents if agent != seated}
-        elif self_play and not self._is_judged and rng.random() >= self_play.latest:
+        agents, rng = [*self._places], self.np_random
+        self_play, opponent = self.lineup.self_play, self.lineup.opponent
+        self._players, self._rivals = self.lineup.players, set()
+        if self.is_evaluating and opponent:
+            playing = agents[(seed or 0) % len(agents)]
+            self._players = self._players | {agent: opponent for agent in agents if agent != playing}
+        elif self_play and not self.is_evaluating and rng.random() >= self_play.latest:
             self._rivals = {*agents} - {agents[rng.integers(len(agents))]}
         for key, blank in self._blank.items():
             self._arrays[key][...] = blank
@@ -137,8 +124,8 @@ class TeamEnv(gym.Env[Any, Any]):
         self._reward, self._carried = self._carried, 0.0
         if self._movers:  # Fixed players may have ended the game before anyone else's move.
             for agent in self._movers:
-                role, slot = self._slots[agent]
-                self._actions[agent] = _at(action[role], slot)
+                role, index = self._places[agent]
+                self._actions[agent] = _at(action[role], index)
             self._moved.update(self._movers)
             self._run(self._game.step(self._actions))
         info: dict[str, Any] = {name: sum(values) / len(values) for name, values in self._reported.items()}
@@ -153,8 +140,9 @@ class TeamEnv(gym.Env[Any, Any]):
         self._reported: dict[str, list[float]] = {}
         self._other_info: dict[str, Any] = {}
         for role in self._specs:
-            for name in (joint.STATUS, joint.REWARD, *[joint.INFO] * bool(self._wanted.stored)):
-                self._arrays[role, name][...] = 0
+            for name in (joint.STATUS, joint.REWARD, joint.INFO):
+                if (role, name) in self._arrays:
+                    self._arrays[role, name][...] = 0
 
     def _run(self, turns: list[Turn]) -> None:
         """Take in turns, and let fixed players move until the game ends or another agent is to move."""
@@ -195,10 +183,10 @@ class TeamEnv(gym.Env[Any, Any]):
 
     def _take(self, turn: Turn) -> None:
         agent, arrays, info = turn.agent, self._arrays, turn.info
-        role, slot = self._slots[agent]
+        role, index = self._places[agent]
         read, key, is_rival = self._readers[role], self._specs[role].action_mask, agent in self._rivals
         if key and turn.done:  # Envs give a finished agent no mask, or an empty one.
-            info = {key: self._blank[(role, *MASK)][slot], **info}
+            info = {key: self._blank[(role, *MASK)][index], **info}
         for leaf, value in read(turn.observation, info).items():
             value = np.asarray(value)
             if leaf == MASK and not np.count_nonzero(value):
@@ -207,31 +195,31 @@ class TeamEnv(gym.Env[Any, Any]):
                 value = ~value
             elif value.dtype.kind == "f" and not math.isfinite(value.sum()):
                 raise Fault(f"a NaN or infinite {'.'.join(leaf)}", "It was not stored.")
-            arrays[(role, *leaf)][slot] = value
+            arrays[(role, *leaf)][index] = value
         closed = agent in self._moved and not is_rival
         status: Any = (not turn.done, closed, turn.terminated, turn.truncated, is_rival)
         if agent in self._told:  # Fixed players have moved since it finished, and it is back.
-            status |= arrays[role, joint.STATUS][slot]
-        arrays[role, joint.STATUS][slot] = status
+            status |= arrays[role, joint.STATUS][index]
+        arrays[role, joint.STATUS][index] = status
         self._told.add(agent)
         self._moved.discard(agent)
         self._returns[agent] += turn.reward
         self._was_cut |= turn.truncated and not turn.terminated
         if closed:
-            arrays[role, joint.REWARD][slot] = turn.reward
+            arrays[role, joint.REWARD][index] = turn.reward
         if not is_rival:
             self._reward += turn.reward
-            self._take_info(info, arrays.get((role, joint.INFO)) if closed else None, slot)
+            self._take_info(info, arrays.get((role, joint.INFO)) if closed else None, index)
 
-    def _take_info(self, info: Any, stored: np.ndarray | None, slot: int) -> None:
-        if self._wanted.logged and isinstance(info, Mapping):
+    def _take_info(self, info: Any, stored: np.ndarray | None, index: int) -> None:
+        if self._reads.logged and isinstance(info, Mapping):
             self._other_info |= info  # So that the error about a misspelt key can name them.
-        for name in self._wanted.logged:
+        for name in self._reads.logged:
             if found := infos.find(info, name):
                 value = float(number(f"info[{name!r}]", found[0]))
                 self._reported.setdefault(name, []).append(value)
-                if stored is not None and name in self._wanted.stored:
-                    stored[slot, self._wanted.stored.index(name)] = value
+                if stored is not None and name in self._reads.stored:
+                    stored[index, self._reads.stored.index(name)] = value
 
     def _results(self) -> dict[str, float]:
         own = {agent: total for agent, total in self._returns.items() if agent not in self._rivals}
@@ -241,14 +229,14 @@ class TeamEnv(gym.Env[Any, Any]):
         found = {name: [own[a] for a in agents if a in own] for name, agents in self.metrics.items()}
         return {name: sum(totals) if totals else math.nan for name, totals in found.items()}
 
-    def moves(self, player: Player, seed: int) -> Iterator[None]:
-        """Play an episode with `player` for all who learn, and pause after the reset and after each step."""
+    def moves(self, agent: object, seed: int) -> Iterator[None]:
+        player = Player("The agent", agent)
         super().reset(seed=seed)
-        self._states = {agent: {} for agent in self._game.agents}
+        self._states = {name: {} for name in self._game.agents}
         turns = self._game.reset(int(self.np_random.integers(2**31)))
         yield
         while actions := {
-            t.agent: self._ask(self.seats.players.get(t.agent, player), t) for t in turns if not t.done
+            t.agent: self._ask(self.lineup.players.get(t.agent, player), t) for t in turns if not t.done
         }:
             turns = self._game.step(actions)
             yield
@@ -260,7 +248,7 @@ class TeamEnv(gym.Env[Any, Any]):
         self.env.close()
 
 
-def _at(batch: Any, slot: int) -> Any:
+def _at(batch: Any, index: int) -> Any:
     if isinstance(batch, dict):
-        return {name: _at(part, slot) for name, part in batch.items()}
-    return tuple(_at(part, slot) for part in batch) if isinstance(batch, tuple) else batch[slot]
+        return {name: _at(part, index) for name, part in batch.items()}
+    return tuple(_at(part, index) for part in batch) if isinstance(batch, tuple) else batch[index]

@@ -28,12 +28,6 @@ class Turn(NamedTuple):
         return self.terminated or self.truncated
 
 
-def is_game(env: Any) -> bool:
-    """Whether this is a PettingZoo env."""
-    library = sys.modules.get("pettingzoo")
-    return library is not None and isinstance(env, (library.AECEnv, library.ParallelEnv))
-
-
 def open_game(env: Any) -> "Game":
     """The `Game` for a PettingZoo env."""
     return (TurnBased if isinstance(env, sys.modules["pettingzoo"].AECEnv) else Parallel)(env)
@@ -183,8 +177,8 @@ class TurnBased(Game):
                 raise Fault(
                     f"a step(None) that left the finished agent {agent} in env.agents", "Call _was_dead_step."
                 )
-        for agent in (agent for agent in self._owed if self._owed[agent] and agent not in alive):
-            raise Fault(f"a reward to the agent {agent}, which left env.agents without a last turn")
+        if gone := [agent for agent in self._owed if self._owed[agent] and agent not in alive]:
+            raise Fault(f"a reward to the agent {gone[0]}, which left env.agents without a last turn")
         return turns
 
     def observations(self) -> Mapping[Any, Any]:

@@ -1,6 +1,6 @@
 """How a step of several agents is held as one row, and how one agent's view is taken from it.
 
-The row's observation has, for each role, arrays with a slot for each of its agents. What became of an agent
+The row's observation has, for each role, arrays with a row for each of its agents. What became of an agent
 in a step is part of the next observation, so collectors and workers need to know nothing of agents.
 """
 
@@ -13,9 +13,10 @@ import torch
 
 from lightning_rl.core.fields import MASK, Fields
 from lightning_rl.errors import ConfigError
-from lightning_rl.specs import EnvSpec, Key, Space, TeamSpec, pick
+from lightning_rl.multiagent.spaces import TeamSpec
+from lightning_rl.specs import EnvSpec, Key, Space, pick
 
-#: The columns of a slot's `status`: the agent is to move; its last move has its outcome in this slot; how
+#: The columns of an agent's `status`: it is to move; its last move has its outcome in this step; how
 #: its episode ended; a past self plays it.
 ACTS, CLOSED, TERMINATED, TRUNCATED, RIVAL = range(5)
 STATUS, REWARD, INFO = "status", "reward", "info"
@@ -31,27 +32,30 @@ def joint_spec(team: TeamSpec, infos: int) -> EnvSpec:
     """The spaces of a whole step, with `infos` numbers from each agent's `info`."""
     observations, actions = [], []
     for role, spec in team.specs.items():
-        slots = len(team.agents[role])
-        parts = {"observation": _stacked(spec.observation, slots), STATUS: _plain("bool", slots, 5)}
-        parts[REWARD] = _plain("float32", slots, 1)
-        parts |= {INFO: _plain("float32", slots, infos)} if infos else {}
-        parts |= {MASK[0]: _plain("bool", slots, sum(spec.action.choices))} if spec.action_mask else {}
+        agents = len(team.agents[role])
+        parts = {"observation": _stacked(spec.observation, agents), STATUS: _plain("bool", agents, 5)}
+        parts[REWARD] = _plain("float32", agents, 1)
+        parts |= {INFO: _plain("float32", agents, infos)} if infos else {}
+        parts |= {MASK[0]: _plain("bool", agents, sum(spec.action.choices))} if spec.action_mask else {}
         observations.append((role, Space("Dict", children=tuple(parts.items()))))
-        actions.append((role, _stacked(spec.action, slots)))
-    shared = [(OUTCOME[1], _plain("float32", 2)), *[(GLOBAL_STATE[1], team.state)] * bool(team.state)]
-    observation: Any = (*observations, *shared)
-    return EnvSpec(Space("Dict", children=observation), Space("Dict", children=tuple(actions)), team=team)
+        actions.append((role, _stacked(spec.action, agents)))
+    observations.append((OUTCOME[1], _plain("float32", 2)))
+    if team.state:
+        observations.append((GLOBAL_STATE[1], team.state))
+    return EnvSpec(
+        Space("Dict", children=tuple(observations)), Space("Dict", children=tuple(actions)), team=team
+    )
 
 
 def _plain(dtype: str, *shape: int) -> Space:
     return Space("Box", shape, dtype, (-np.inf,), (np.inf,))
 
 
-def _stacked(space: Space, slots: int) -> Space:
+def _stacked(space: Space, agents: int) -> Space:
     if space.children:
-        return dataclasses.replace(space, children=tuple((n, _stacked(c, slots)) for n, c in space.children))
+        return dataclasses.replace(space, children=tuple((n, _stacked(c, agents)) for n, c in space.children))
     kind = "MultiDiscrete" if space.kind == "Discrete" else space.kind
-    return dataclasses.replace(space, kind=kind, shape=(slots, *space.shape))
+    return dataclasses.replace(space, kind=kind, shape=(agents, *space.shape))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -83,14 +87,13 @@ class RoleView:
             {GLOBAL_STATE[1]: self.state} if learning and self.state else {}
         )
         children = (("observation", own),) if self._nests else own.children
-        for name in added.keys() & dict(children).keys():
+        if taken := added.keys() & dict(children).keys():
             raise ConfigError(
-                f"env: the observation of {self.name} has a key {name}, which is ours. Rename it."
+                f"env: the observation of {self.name} has a key {min(taken)}, which is ours. Rename it."
             )
         observation = Space("Dict", children=(*children, *added.items())) if added or self._nests else own
-        return EnvSpec(
-            observation, self.own.action, self.own.action_mask, (GLOBAL_STATE[1],) * bool(self.state)
-        )
+        privileged = (GLOBAL_STATE[1],) if self.state else ()
+        return EnvSpec(observation, self.own.action, self.own.action_mask, privileged)
 
     def index(self, agent: Any) -> int:
         """An agent's `agent_index`."""
@@ -110,14 +113,14 @@ class RoleView:
         return {**observation, **added} if added else observation
 
     def sources(self) -> dict[Key, Key]:
-        """For each key that the policy reads from its slot: the key in a joint row."""
-        base, inner = ("observation", self.name), ("observation",) * self._nests
+        """For each key that the policy reads from its index: the key in a joint row."""
+        base, inner = ("observation", self.name), ("observation",) if self._nests else ()
         keys = {(*inner, *key): (*base, *key) for key in self.own.observations}
         return keys | ({MASK: (*base, *MASK)} if self.own.action_mask else {})
 
 
-class SlotReader:
-    """Takes a role's `[..., slots, ...]` inputs out of joint rows.
+class RoleReader:
+    """Takes a role's `[..., agents, ...]` inputs out of joint rows.
 
     Args:
         view: What the role's networks see.
@@ -125,7 +128,7 @@ class SlotReader:
     """
 
     def __init__(self, view: RoleView, agents: Sequence[Any]) -> None:
-        self.name, self.slots, self._sources = view.name, len(agents), view.sources()
+        self.name, self.size, self._sources = view.name, len(agents), view.sources()
         self._index = torch.tensor([view.index(agent) for agent in agents]) if view.indexed else None
 
     def own(self, fields: Fields, name: str, at: Key = ()) -> torch.Tensor:

@@ -22,7 +22,7 @@ class SelfPlay:
     def of(cls, given: Mapping[str, Any]) -> "SelfPlay":
         """Check the user's mapping."""
         known = [field.name for field in dataclasses.fields(cls)]
-        for key in (key for key in given if key not in known):
+        if (key := next((key for key in given if key not in known), None)) is not None:
             raise ConfigError(f"self_play: {key} is none of {', '.join(known)}.{suggestion(str(key), known)}")
         values = vars(cls()) | dict(given)
         every = None if values["every"] is None else check_int("self_play.every", values["every"])
@@ -31,8 +31,8 @@ class SelfPlay:
 
 
 @dataclasses.dataclass(frozen=True)
-class Seats:
-    """`Seating`, applied to an env's agents.
+class Lineup:
+    """`LineupConfig`, applied to an env's agents.
 
     Attributes:
         roles: The agents that learn, by role.
@@ -47,13 +47,10 @@ class Seats:
     opponent: Player | None
 
 
-class Seating:
+class LineupConfig:
     """Made from the arguments of `RLDataModule` that have these names."""
 
     def __init__(self, agent_roles: Any, players: Any, opponent: Any, self_play: Any) -> None:
-        given = {"agent_roles": agent_roles, "players": players, "opponent": opponent, "self_play": self_play}
-        #: The arguments that are set.
-        self.used = [name for name, value in given.items() if value is not None]
         if not isinstance(agent_roles or {}, Mapping) or not all(
             map(names.is_list, (agent_roles or {}).values())
         ):
@@ -74,10 +71,10 @@ class Seating:
         self._is_on = None if self_play is None else self_play is not False
         self._self_play = SelfPlay.of(self_play if isinstance(self_play, Mapping) else {})
 
-    def __call__(self, agents: Sequence[Any], turn_based: bool) -> Seats:
+    def __call__(self, agents: Sequence[Any], turn_based: bool) -> Lineup:
         role_of = self._role_of(agents)
         known = [*dict.fromkeys(role_of.values()), *map(str, agents)]
-        for name in (name for name in self._players if name not in known):
+        if (name := next((name for name in self._players if name not in known), None)) is not None:
             raise ConfigError(
                 f"players: {name} is none of the env's {', '.join(known)}.{suggestion(name, known)}"
             )
@@ -86,20 +83,20 @@ class Seating:
         learners = [agent for agent in agents if agent not in players]
         if not learners:
             raise ConfigError("players has taken every agent, so none is left to learn.")
-        for name in ["self_play"] * bool(self._is_on) + ["opponent"] * bool(self._opponent):
-            if len(learners) < 2:
-                raise ConfigError(f"{name} needs two agents that learn, and only {learners[0]} does.")
+        if len(learners) < 2 and (self._is_on or self._opponent):
+            name = "self_play" if self._is_on else "opponent"
+            raise ConfigError(f"{name} needs two agents that learn, and only {learners[0]} does.")
         has_rivals = turn_based and len(learners) > 1 and not self.is_cooperative
         is_on = has_rivals if self._is_on is None else self._is_on
         roles = {role_of[a]: tuple(b for b in learners if role_of[b] == role_of[a]) for a in learners}
         opponent = self._opponent or (
             Player("opponent", "random") if is_on and not self.is_cooperative else None
         )
-        return Seats(roles, players, self._self_play if is_on else None, opponent)
+        return Lineup(roles, players, self._self_play if is_on else None, opponent)
 
-    def assumes_rivals(self, seats: Seats) -> bool:
-        """Whether `seats` have an opponent that nobody asked for, in a game that has not been tried."""
-        return bool(seats.opponent and not self._opponent and self.is_cooperative is None)
+    def assumes_rivals(self, lineup: Lineup) -> bool:
+        """Whether `lineup` have an opponent that nobody asked for, in a game that has not been tried."""
+        return bool(lineup.opponent and not self._opponent and self.is_cooperative is None)
 
     def _role_of(self, agents: Sequence[Any]) -> dict[Any, str]:
         by_name = {str(agent): agent for agent in agents}

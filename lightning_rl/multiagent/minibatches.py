@@ -9,7 +9,7 @@ from lightning_rl.multiagent.joint import ROLES
 
 
 def role_rows(batch: TensorDict, role: str) -> TensorDict:
-    """`[rows * slots]` from `[rows]`, or `[sequences * slots, time]`. Absent agents have a `weight` of 0."""
+    """`[rows * agents]` from `[rows]`, or `[sequences * agents, time]`. Absent agents weigh 0."""
     own, axis = flatten(batch[ROLES, role]), batch.ndim
     valid, weight = own.pop(VALID), batch.get(WEIGHT, None)
     own[WEIGHT] = valid.to(own[REWARD].dtype) if weight is None else valid * weight.unsqueeze(axis)
@@ -25,6 +25,6 @@ def joint_fields(rows: TensorDict, role: str, items: int) -> Fields:
 
 
 def by_step(values: Tensor, batch: TensorDict, role: str) -> Tensor:
-    """`[steps, slots]`, from one value for each row that a loss has got of `role_rows(batch, role)`."""
-    slots = batch[(ROLES, role, *VALID)].shape[batch.ndim]
-    return torch.transpose(values.reshape(len(batch), slots, -1), 1, 2).flatten(0, 1)
+    """`[steps, agents]`, from one value for each row that a loss has got of `role_rows(batch, role)`."""
+    agents = batch[(ROLES, role, *VALID)].shape[batch.ndim]
+    return torch.transpose(values.reshape(len(batch), agents, -1), 1, 2).flatten(0, 1)

@@ -91,8 +91,8 @@ def _random(_: Any, action_space: spaces.Space[Any], action_mask: Any, rng: np.r
 
 
 def _saved(module: Any, observation: Any, agent: Any, action_mask: Any, state: dict[str, Any]) -> Any:
-    player = agent if module.role_team else None
-    spec = (module.role_team.playing(agent)[0] if module.role_team else module).policy.spec
+    team = module.role_team
+    player, spec = (agent, team.members[team.role_of(agent)].policy.spec) if team else (None, module.spec)
     return module.act(
         observation, player=player, action_mask=action_mask if spec.action_mask else None, state=state
     )

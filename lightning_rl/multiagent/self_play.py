@@ -13,7 +13,7 @@ from lightning_rl.multiagent import joint
 from lightning_rl.multiagent.lineup import SelfPlay
 from lightning_rl.multiagent.policy import TeamPolicy
 
-#: How often another past self takes the rival's seats, for each one that joins the pool.
+#: How often another past self takes the rival's lineup, for each one that joins the pool.
 _DRAWS = 5
 #: Elo's K for one game, and the most for all games of a cycle, beyond which the rating would overshoot.
 _K, _MOST = 8, 400
@@ -37,14 +37,14 @@ class Pool:
         self.rating = 0.0
         self.past: list[dict[str, Any]] = []
         self._keep()
-        self._seat(self.past[0])
+        self._bring_in(self.past[0])
 
     def _keep(self) -> None:
         weights = [tensor.to("cpu", copy=True) for tensor in tensors_of(self._learners)]
         self.past = [*self.past, {"weights": weights, "rating": self.rating}][-self._size :]
 
-    def _seat(self, past: dict[str, Any]) -> None:
-        self._seated = past
+    def _bring_in(self, past: dict[str, Any]) -> None:
+        self._playing = past
         for tensor, saved in zip(tensors_of(self._rivals), past["weights"], strict=True):
             tensor.copy_(saved)
 
@@ -53,19 +53,23 @@ class Pool:
         outcomes = chunk[("next", *joint.OUTCOME)].sum((0, 1)) * torch.tensor([1, 2])
         games, halves = map(sum, ranks.exchange(*map(int, outcomes)))
         if games:
-            expected = 1 / (1 + 10 ** ((self._seated["rating"] - self.rating) / 400))
+            expected = 1 / (1 + 10 ** ((self._playing["rating"] - self.rating) / 400))
             self.rating += min(_K * games, _MOST) * (halves / 2 / games - expected)
         if frames // self._every > before // self._every:
             self._keep()
         if _DRAWS * frames // self._every > _DRAWS * before // self._every:
             rng = np.random.default_rng(derive(self._seed, "rival", frames))
-            self._seat(self.past[rng.integers(len(self.past))])
+            self._bring_in(self.past[rng.integers(len(self.past))])
+
+    def metrics(self) -> dict[str, float]:
+        """The learner's rating."""
+        return {"self_play/rating": self.rating}
 
     def state_dict(self) -> dict[str, Any]:
         """The pool, the past self that is playing, and the rating."""
-        return {"past": self.past, "seated": self._seated, "rating": self.rating}
+        return {"past": self.past, "seated": self._playing, "rating": self.rating}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Undo `state_dict`."""
         self.past, self.rating = state["past"][-self._size :], state["rating"]
-        self._seat(state["seated"])
+        self._bring_in(state["seated"])

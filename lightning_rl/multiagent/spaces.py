@@ -9,8 +9,66 @@ from gymnasium import spaces
 
 from lightning_rl.errors import ConfigError
 from lightning_rl.multiagent.games import Game
-from lightning_rl.multiagent.lineup import Seats
-from lightning_rl.specs import EnvSpec, Space, TeamSpec
+from lightning_rl.multiagent.lineup import Lineup
+from lightning_rl.specs import EnvSpec, Space
+
+
+@dataclasses.dataclass(frozen=True)
+class TeamSpec:
+    """The agents of a PettingZoo env.
+
+    Attributes:
+        agents: For each role that learns: the names of its agents.
+        specs: For each of those roles: the spaces of one agent.
+        turn_based: Whether agents move one at a time.
+        fixed: The agents that fixed players control.
+        state: The space of the env's global state, if the agent has asked for it.
+    """
+
+    agents: dict[str, tuple[Any, ...]] = dataclasses.field(hash=False)
+    specs: dict[str, EnvSpec] = dataclasses.field(hash=False)
+    turn_based: bool
+    fixed: tuple[Any, ...] = ()
+    state: Space | None = None
+
+    @classmethod
+    def from_dict(cls, plain: dict[str, Any]) -> "TeamSpec":
+        """Undo `dataclasses.asdict`."""
+        return cls(
+            {role: tuple(agents) for role, agents in plain["agents"].items()},
+            {role: EnvSpec.from_dict(spec) for role, spec in plain["specs"].items()},
+            plain["turn_based"],
+            tuple(plain["fixed"]),
+            plain["state"] and Space.from_dict(plain["state"]),
+        )
+
+    @property
+    def size(self) -> int:
+        """How many agents learn."""
+        return sum(map(len, self.agents.values()))
+
+    def __str__(self) -> str:
+        roles = "; ".join(f"{role}: {', '.join(map(str, own))}" for role, own in self.agents.items())
+        return f"{'turn-based' if self.turn_based else 'parallel'} ({roles})"
+
+    @staticmethod
+    def difference(ours: "TeamSpec | None", theirs: "TeamSpec | None", *, acting: bool) -> str | None:
+        """To act, it is enough to know each of the env's roles, whatever the number of its agents."""
+        is_alike = str(ours) == str(theirs)
+        if not (ours and theirs and (theirs.specs.keys() <= ours.specs.keys() if acting else is_alike)):
+            return f"agents are {ours or 'a single one'} against {theirs or 'a single one'}"
+        for role, spec in theirs.specs.items():
+            if found := (ours.specs[role].obstacle if acting else ours.specs[role].difference)(spec):
+                return f"{role}'s {found}"
+        if not acting and ours.state != theirs.state:
+            return f"global state, which central_critic and QMIX read, is {ours.state} against {theirs.state}"
+        return None
+
+
+def team_of(spec: EnvSpec) -> TeamSpec:
+    """The agents of an env that has several."""
+    assert isinstance(spec.team, TeamSpec)
+    return spec.team
 
 
 def mask_key(game: Game, agents: tuple[Any, ...], named: str | None) -> str | None:
@@ -22,10 +80,10 @@ def mask_key(game: Game, agents: tuple[Any, ...], named: str | None) -> str | No
     return key if is_discrete and (named or is_there) else None
 
 
-def team_spec(game: Game, seats: Seats, mask: str | None, state: np.ndarray | None) -> TeamSpec:
+def team_spec(game: Game, lineup: Lineup, mask: str | None, state: np.ndarray | None) -> TeamSpec:
     """Of a game that has just been reset. `state` is its global state, if that is needed."""
     specs = {}
-    for role, agents in seats.roles.items():
+    for role, agents in lineup.roles.items():
         first, *others = (_spec(game.env, agent) for agent in agents)
         for agent, other in zip(agents[1:], others, strict=True):
             if difference := other.difference(first):
@@ -42,7 +100,7 @@ def team_spec(game: Game, seats: Seats, mask: str | None, state: np.ndarray | No
         space = Space(
             "Box", state.shape, dtype, *(((0,), (255,)) if dtype == "uint8" else ((-np.inf,), (np.inf,)))
         )
-    return TeamSpec(seats.roles, specs, game.turn_based, tuple(seats.players), space)
+    return TeamSpec(lineup.roles, specs, game.turn_based, tuple(lineup.players), space)
 
 
 def _spec(env: Any, agent: Any) -> EnvSpec:

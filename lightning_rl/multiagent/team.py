@@ -1,25 +1,35 @@
 """One agent as the learner of several roles."""
 
+import copy
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
 
 import torch
 from tensordict import TensorDict
-from torch import Tensor
+from torch import Tensor, nn
 
 from lightning_rl.compiler.tracing import Accesses
 from lightning_rl.core.fields import flatten, to_tensordict
-from lightning_rl.errors import ConfigError, suggestion
-from lightning_rl.multiagent.joint import ROLES, RoleView
+from lightning_rl.errors import ConfigError, check_range, suggestion
+from lightning_rl.module import RLModule
+from lightning_rl.multiagent.joint import AGENT_INDEX, GLOBAL_STATE, ROLES, RoleView
 from lightning_rl.multiagent.minibatches import by_step, joint_fields, role_rows
-from lightning_rl.policy import inference
-from lightning_rl.specs import TeamSpec
-from lightning_rl.update.objective import Loss, Objective
+from lightning_rl.multiagent.spaces import team_of
+from lightning_rl.multiagent.view import TeamView
+from lightning_rl.needs import Needs
+from lightning_rl.networks.builder import Architecture
+from lightning_rl.networks.encoders import select
+from lightning_rl.pipeline.view import AgentView
+from lightning_rl.policy.inference import Inference
+from lightning_rl.schedules import Scheduled
+from lightning_rl.specs import EnvSpec
+from lightning_rl.trainer.agent import agent_internals
+from lightning_rl.trainer.extensions import Extensions
+from lightning_rl.update.objective import Loss, Objective, ParameterGroup
 
-if TYPE_CHECKING:
-    from lightning_rl.module import RLModule
+_ROLE_OPTIONS = ("optimizer", "lr", "max_grad_norm")
 
 
 class Team:
@@ -34,21 +44,29 @@ class Team:
         views: What each role sees.
     """
 
-    def __init__(self, spec: TeamSpec, members: Sequence["RLModule"], indexed: bool) -> None:
-        self.spec, self.members = spec, dict(zip(spec.agents, members, strict=True))
+    def __init__(self, agent: RLModule, spec: EnvSpec) -> None:
+        self.spec, self._first = team_of(spec), agent_internals(agent)
+        if self._first.all_needs().global_state and not self.spec.state:
+            raise ConfigError(
+                "model: central_critic or QMIX needs a global state, and the weights have none."
+            )
+        self._options = _checked(self._first.for_groups["by_role"] or {}, list(self.spec.agents))
+        self._first.assign(teammates=nn.ModuleList())  # The copies must not hold those of an earlier build.
+        teammates = [copy.deepcopy(agent) for _ in range(len(self.spec.agents) - 1)]
+        self._first.assign(teammates=nn.ModuleList(teammates))
+        self.members = dict(zip(self.spec.agents, [agent, *teammates], strict=True))
+        is_indexed = agent.policy_arguments["agent_index"]
         self.views = {
-            role: RoleView(role, spec.specs[role], agents if indexed and len(agents) > 1 else (), spec.state)
-            for role, agents in spec.agents.items()
+            role: RoleView(
+                role, self.spec.specs[role], own if is_indexed and len(own) > 1 else (), self.spec.state
+            )
+            for role, own in self.spec.agents.items()
         }
-
-    def prefix(self, role: str) -> str:
-        """What a role's metrics begin with."""
-        return f"{role}/" if len(self.members) > 1 else ""
 
     def rows(self, batch: TensorDict, role: str) -> TensorDict:
         """From a minibatch of the whole team: one role's rows as its losses get them."""
         member = self.members[role]
-        return member.prepare(role_rows(batch, role), with_next=member.all_needs().next_features)
+        return member.prepare(role_rows(batch, role), with_next=agent_internals(member).needs.next_features)
 
     def by_step(self, values: Tensor, batch: TensorDict, role: str) -> Tensor:
         """`[steps, agents]`, from a value for each of `rows(batch, role)`."""
@@ -56,15 +74,52 @@ class Team:
 
     def shared(self, batch: TensorDict) -> TensorDict:
         """`[steps]`: what belongs to no role, such as the flags and any normalised `global_state`."""
-        first = next(iter(self.members.values()))
-        fields, window = flatten(batch.exclude(ROLES)), first.all_needs().sequences
+        fields, window = flatten(batch.exclude(ROLES)), self._first.needs.sequences
         if window:
             shown = window.learnt if window.flatten else slice(None)
             fields = {key: value[:, shown].flatten(0, 1) for key, value in fields.items()}
         rows = to_tensordict(fields)
         for step in (rows, rows["next"]) if self.spec.state else ():
-            step["observation"] = first.policy.normalizer(step)
+            step["observation"] = self._first.agent.policy.normalizer(step)
         return rows
+
+    def role_of(self, player: Any) -> str:
+        """The role of the agent with this name. None stands for any, if all play alike."""
+        known = {agent: role for role, agents in self.spec.agents.items() for agent in agents}
+        view, *others = self.views.values()
+        if player is None and not (others or view.indexed):
+            return view.name
+        if player not in known:
+            listed = ", ".join(map(str, known))
+            raise ConfigError(
+                f"player must be one of {listed}, got {player!r}.{suggestion(str(player), map(str, known))}"
+            )
+        return known[player]
+
+    # What `trainer.protocols.Group` asks for.
+
+    def build(self) -> None:
+        learning = {role: view.spec(learning=True) for role, view in self.views.items()}
+        is_central = self._first.for_groups["central_critic"]
+        # The agent itself comes last, since its extensions may be for the whole team.
+        for role, member in reversed(self.members.items()):
+            view, own = self.views[role], agent_internals(member)
+            acting, own.can_estimate = view.spec(learning=False), not is_central
+            if own is not self._first:
+                own.warm_start = None
+                own.assign(spec=acting, extensions=Extensions(e for e in member.extensions if not e.for_team))
+            try:
+                architecture = _for_role(own.architecture, view, learning.values())
+                if not own.build_policy(learning[role], acting, architecture).has_critic and is_central:
+                    name = type(member).__name__
+                    raise ConfigError(
+                        f"central_critic: {name} has no critic. For DQN, see the extension QMIX."
+                    )
+            except ConfigError as error:
+                raise ConfigError(f"{error} (In the role {role}.)") from error
+
+    def prefix(self, name: str) -> str:
+        return f"{name}/" if len(self.members) > 1 else ""
 
     def objectives(self, by_member: Sequence[Sequence[Objective]]) -> list[Objective]:
         """The roles' objectives of one name as one, whose loss is their sum."""
@@ -81,10 +136,18 @@ class Team:
             loss=functools.partial(self._loss, parts),
             trains=[part for objective in parts.values() for part in objective.trains],
             until=first.until and functools.partial(self._until, parts),
-            after_step=functools.partial(_after_step, parts)
-            if any(o.after_step for o in parts.values())
-            else None,
-        )
+            after_step=None,
+            groups=[
+                self._group(role, objective) for role, objective in parts.items() if role in self._options
+            ],
+        ).then(*(objective.after_step for objective in parts.values() if objective.after_step))
+
+    def _group(self, role: str, objective: Objective) -> ParameterGroup:
+        # A role's options replace the agent's arguments, and so give way to an objective's own, as those do.
+        options = {
+            name: value for name, value in self._options[role].items() if getattr(objective, name) is None
+        }
+        return ParameterGroup(role, objective.parameters(frozen=True), **options)
 
     def _loss(self, parts: dict[str, Objective], batch: TensorDict) -> Loss:
         losses, errors = [], []
@@ -96,10 +159,9 @@ class Team:
             metrics |= {self.prefix(role) + name: value for name, value in own.items()}
             if "td_error" in own:
                 errors.append(by_step(own["td_error"] * (rows["weight"].squeeze(-1) > 0), batch, role))
-        # A step's priority is that of the agent with the largest error.
-        return functools.reduce(torch.add, losses), metrics | (
-            {"td_error": torch.cat(errors, 1).amax(1)} if errors else {}
-        )
+        if errors:  # A step's priority is that of the agent with the largest error.
+            metrics["td_error"] = torch.cat(errors, 1).amax(1)
+        return functools.reduce(torch.add, losses), metrics
 
     def _until(self, parts: dict[str, Objective], metrics: dict[str, Tensor]) -> Tensor:
         own = {
@@ -107,9 +169,8 @@ class Team:
         }
         return torch.stack([o.until(own[role]) for role, o in parts.items() if o.until]).any()
 
-    def minibatch_transform(self) -> Callable[[TensorDict], TensorDict] | None:
-        """What changes each role's part of a minibatch, if anything does."""
-        found = {role: member.extensions.minibatch_transform() for role, member in self.members.items()}
+    def minibatch_transform(self, needs: Needs) -> Callable[[TensorDict], TensorDict] | None:
+        found = {role: member.extensions.minibatch_transform(needs) for role, member in self.members.items()}
         transforms = {role: transform for role, transform in found.items() if transform}
 
         def transform(batch: TensorDict) -> TensorDict:
@@ -120,30 +181,22 @@ class Team:
 
         return transform if transforms else None
 
-    def playing(self, player: Any) -> tuple["RLModule", RoleView]:
-        """Who plays the agent of this name. None stands for any, if all play alike."""
-        known = {agent: role for role, agents in self.spec.agents.items() for agent in agents}
-        view, *others = self.views.values()
-        if player is None and not (others or view.indexed):
-            return self.members[view.name], view
-        if player not in known:
-            listed = ", ".join(map(str, known))
-            raise ConfigError(
-                f"player must be one of {listed}, got {player!r}.{suggestion(str(player), map(str, known))}"
-            )
-        return self.members[known[player]], self.views[known[player]]
+    def view(self, by_member: Sequence[AgentView]) -> TeamView:
+        return TeamView(**vars(by_member[0]), roles=dict(zip(self.views.values(), by_member, strict=True)))
+
+    def playing(self, observations: Any, player: Any, *, batched: bool = True) -> tuple[Inference, Any]:
+        role = self.role_of(player)
+        inference = agent_internals(self.members[role]).inference()
+        return inference, self.views[role].extend(observations, player, batched=batched)
 
     def act(self, observation: Any, player: Any, deterministic: bool, masks: Any, state: Any) -> Any:
-        """See `RLModule.act`."""
         if player is not None or self.spec.turn_based:
-            member, view = self.playing(player)
+            inference, observation = self.playing(observation, player, batched=False)
             if state is not None and player is not None:
                 state = state.setdefault(player, {})
-            elif state is not None and member.policy.state_size:
+            elif state is not None and inference.policy.state_size:
                 raise ConfigError("player is needed, since each player has a state of its own.")
-            return inference.act(
-                member, view.extend(observation, player, batched=False), deterministic, masks, state
-            )
+            return inference.act(observation, deterministic, masks, state)
         if not isinstance(observation, Mapping):
             raise ConfigError(
                 "act takes a dictionary of observations by agent, or one observation and its player."
@@ -155,8 +208,46 @@ class Team:
         }
 
 
-def _after_step(parts: dict[str, Objective]) -> None:
-    for objective in parts.values():
-        if objective.after_step:
-            Accesses.enter(objective.after_step)
-            objective.after_step()
+def _checked(by_role: Any, roles: list[str]) -> dict[str, dict[str, Any]]:
+    """The agent's `by_role`, as arguments of `ParameterGroup`."""
+    if not (isinstance(by_role, Mapping) and all(isinstance(own, Mapping) for own in by_role.values())):
+        raise ConfigError(
+            f"by_role must give options to roles, as in {{scout: {{lr: 1e-3}}}}; got {by_role!r}."
+        )
+    checked = {}
+    for role, given in by_role.items():
+        if role not in roles:
+            raise ConfigError(f"by_role: {role} is none of {', '.join(roles)}.{suggestion(str(role), roles)}")
+        if unknown := [str(name) for name in given if name not in _ROLE_OPTIONS]:
+            hint = suggestion(unknown[0], _ROLE_OPTIONS)
+            raise ConfigError(f"by_role.{role}: {unknown[0]} is none of {', '.join(_ROLE_OPTIONS)}.{hint}")
+        own = checked[role] = dict(given)
+        if "lr" in own:
+            own["lr"] = Scheduled(own["lr"], f"by_role.{role}.lr")
+        if "max_grad_norm" in own:
+            own["max_grad_norm"] = check_range(f"by_role.{role}.max_grad_norm", own["max_grad_norm"] or 0, 0)
+    return checked
+
+
+def _for_role(architecture: Architecture, view: RoleView, team: Iterable[EnvSpec]) -> Architecture:
+    """A copy for one role, without the keys that only others of the `team` have.
+
+    Its networks see the keys that we add whichever the user has chosen, but the actor no global state.
+    """
+    own = view.spec(learning=True)
+    if hidden := {*own.privileged} & {*(architecture.actor_keys or ())}:
+        raise ConfigError(f"actor_keys: only critics can see {min(hidden)}, since acting does without it.")
+    leaves = {key: leaf for spec in team for key, leaf in spec.observations.items()}
+
+    def kept(argument: str) -> list[str]:
+        keys = getattr(architecture, argument) or ()
+        return [key for key in keys if select(argument, leaves, [key]).keys() & own.observations.keys()]
+
+    index, state = [AGENT_INDEX[1]] if view.indexed else [], [GLOBAL_STATE[1]] if view.state else []
+    actor, critic = kept("actor_keys"), kept("critic_keys")
+    return dataclasses.replace(
+        architecture,
+        encoders={key: architecture.encoders[key] for key in kept("encoders")},
+        actor_keys=actor and [*actor, *index],
+        critic_keys=critic and [*critic, *index, *state],
+    )

@@ -9,40 +9,40 @@ from lightning_rl.core.fields import DONE, REWARD, TERMINATED, TRUNCATED, VALID,
 class Turns:
     """Joins each move with the step that brings its outcome, which may lie in a later chunk.
 
-    Lanes get different numbers of transitions. Each lane's lie at its end, after *gaps*: rows that are
+    Trajectories get different numbers of transitions, so each is padded at its start with rows that are
     neither `valid` nor `done`, and have no reward.
 
     Attributes:
-        pending: Each lane's latest move.
+        pending: Each trajectory's latest move.
     """
 
     def __init__(self) -> None:
         self.pending: Fields = {}
 
     def __call__(self, steps: Fields, moves: Tensor, ends: Tensor, width: int) -> Fields:
-        """`[lanes, width]` transitions.
+        """`[trajectories, width]` transitions.
 
         Args:
-            steps: `[lanes, time]` steps of the env as one player has them, `valid` where an outcome comes.
-            moves: `[lanes, time]`, true where the player moves.
-            ends: `[lanes, time]`, true where the env's episode ends.
-            width: At least the most transitions in a lane.
+            steps: `[trajectories, time]` steps as one player has them, `valid` where an outcome comes.
+            moves: `[trajectories, time]`, true where the player moves.
+            ends: `[trajectories, time]`, true where the env's episode ends.
+            width: At least the most transitions in a trajectory.
         """
-        closes, lane = steps[VALID][..., 0], torch.arange(len(moves))[:, None]
+        closes, trajectory = steps[VALID][..., 0], torch.arange(len(moves))[:, None]
         latest = (moves * torch.arange(1, moves.shape[1] + 1)).cummax(1).values
         time = closes.argsort(dim=1, stable=True)[:, -width:]
-        valid = closes[lane, time]
-        start = torch.where(valid, latest[lane, time], time + 1)
+        valid = closes[trajectory, time]
+        start = torch.where(valid, latest[trajectory, time], time + 1)
         rows = {}
         for key, value in steps.items():
             if key[0] == "next" or key == VALID:
-                rows[key] = value[lane, time]
+                rows[key] = value[trajectory, time]
             else:
                 held = torch.cat([self.pending.get(key, value[:, :1]).to(value), value], 1)
-                rows[key], self.pending[key] = held[lane, start], held[lane, latest[:, -1:]]
+                rows[key], self.pending[key] = held[trajectory, start], held[trajectory, latest[:, -1:]]
         # A lost worker ends an episode before its players have had their last turns.
         episodes = ends.cumsum(1)
-        episode = (episodes - ends.long())[lane, time]
+        episode = (episodes - ends.long())[trajectory, time]
         is_last = torch.cat([episode[:, 1:], episodes[:, -1:]], 1) != episode
         rows[TRUNCATED] |= is_last[..., None] & ~rows[TERMINATED]
         rows[DONE] = rows[TERMINATED] | rows[TRUNCATED]

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -68,7 +68,7 @@ class LatentNetwork(nn.Module):
         return widened(self.body(x.flatten(0, -2))).unflatten(-2, x.shape[:-1])
 
 
-class Actor(nn.Module):
+class HeadActor(nn.Module):
     """A network and a head: a step to a distribution over its legal actions."""
 
     def __init__(self, network: Network, head: Head) -> None:
@@ -77,6 +77,38 @@ class Actor(nn.Module):
 
     def forward(self, step: Step) -> Any:
         return self.head(self.network(step), step.get("action_mask", None))
+
+
+class Actor(names.RecordsArguments, names.Storable, nn.Module):
+    """The base of actors that replace an agent's own, through its argument `actor`.
+
+    A subclass defines `build` and `forward`. One that keeps a state derives from `StatefulActor` too.
+    Checkpoints hold its constructor arguments and its `state_dict`.
+    """
+
+    def build(self, networks: "Networks") -> None:
+        """Make the layers for `networks.spec`. The run's seed decides their first weights."""
+
+    def forward(self, step: Step) -> Any:
+        """A distribution over actions in the env's units: `sample()`, `mode()` and what the agent needs."""
+        raise NotImplementedError
+
+    def loss(self, batch: Step) -> Tensor:
+        """`[rows]`: how badly it predicts each row's `action`. `BC` minimises this."""
+        return -self(batch).log_prob(batch["action"])
+
+
+def _taken(component: names.Component) -> Actor:
+    actor = names.instance("actor", component, Actor)
+    if not isinstance(actor, Actor):
+        raise ConfigError(
+            f"actor must be a subclass of lightning_rl.Actor, got a {type(actor).__name__}. To replace only "
+            "the MLP within the agent's own actor, set network."
+        )
+    if vars(actor).get("_rl_is_taken"):
+        raise ConfigError(f"actor: this {type(actor).__name__} belongs to an agent already. Make a new one.")
+    vars(actor)["_rl_is_taken"] = True
+    return actor
 
 
 @dataclasses.dataclass
@@ -91,6 +123,7 @@ class Architecture:
     share_encoder: bool
     memory: names.Component | None
     mlp: Callable[..., nn.Module]
+    actor: Actor | None
 
     @classmethod
     def of(
@@ -119,30 +152,7 @@ class Architecture:
             policy["share_encoder"],
             module("memory", policy["memory"]),
             actor,
-        )
-
-    def for_role(self, own: EnvSpec, team: Sequence[EnvSpec], added: Sequence[str]) -> "Architecture":
-        """A copy for the role with the spaces `own`, without the keys that only others of the `team` have.
-
-        Its networks see the `added` keys whichever the user has chosen, and the actor no privileged one.
-        """
-        if hidden := {*own.privileged} & {*(self.actor_keys or ())}:
-            raise ConfigError(
-                f"actor_keys: only critics can see {min(hidden)}, since acting does without it."
-            )
-        leaves = {key: leaf for spec in team for key, leaf in spec.observations.items()}
-
-        def kept(argument: str, keys: Iterable[str] | None) -> list[str]:
-            return [
-                key for key in keys or () if select(argument, leaves, [key]).keys() & own.observations.keys()
-            ]
-
-        actor, critic = kept("actor_keys", self.actor_keys), kept("critic_keys", self.critic_keys)
-        return dataclasses.replace(
-            self,
-            encoders={key: self.encoders[key] for key in kept("encoders", self.encoders)},
-            actor_keys=actor and [*actor, *(key for key in added if key not in own.privileged)],
-            critic_keys=critic and [*critic, *added],
+            None if policy["actor"] is None else _taken(policy["actor"]),
         )
 
 
@@ -154,10 +164,12 @@ class Networks:
         trunk: What actor and critic share, if anything.
         seen: The leaves of the observation that the actor may see.
         has_critic: Whether `critic` has been called.
+        actor_needs: What the agent needs of the user's actor, once it has taken that.
     """
 
     def __init__(self, spec: EnvSpec, architecture: Architecture) -> None:
         self.spec, self._architecture = spec, architecture
+        self.actor_needs: Sequence[str] | None = None
         leaves = spec.observations
         self._custom = {
             key: encoder
@@ -188,9 +200,21 @@ class Networks:
         encoder = Encoder(self.seen, self._custom)
         return Network(encoder, self._architecture.actor_body(encoder.size, outputs))
 
-    def actor(self, head: Head) -> Actor:
+    def actor(self, head: Head) -> HeadActor:
         """An actor with the given head."""
-        return Actor(self.acting(head.size), head)
+        return HeadActor(self.acting(head.size), head)
+
+    def given_actor(self, *needs: str) -> Actor | None:
+        """The user's `actor`, built for this env, if there is one. An agent that never asks refuses it.
+
+        Args:
+            needs: The methods that the agent calls on the actor's distribution, such as `log_prob`. Or
+                `loss`, if it calls that method of the actor.
+        """
+        if (actor := self._architecture.actor) is not None:
+            actor.build(self)
+            self.actor_needs = needs
+        return actor
 
     def critic(self, outputs: int = 1, *, action: bool = False, copies: int = 0) -> Network:
         """A network on what the critic may see.

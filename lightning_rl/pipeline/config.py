@@ -31,6 +31,16 @@ _REPLAY_ONLY = (
     "hindsight",
     "offline",
 )
+#: The arguments that shape our own replay buffer, and their values if unset.
+_FOR_OUR_BUFFER = {
+    "buffer_size": None,
+    "buffer_dir": None,
+    "buffer_device": "auto",
+    "compact_images": False,
+    "priority_alpha": None,
+    "priority_beta": 0.4,
+    "hindsight": 0,
+}
 _MAY_BE_ZERO = (
     "learning_starts",
     "workers",
@@ -78,10 +88,19 @@ class DataConfig:
     test_episodes: int
     eval_max_steps: int
     seed: int
+    has_source: bool
+    has_buffer: bool
 
     @classmethod
     def given(cls, arguments: Mapping[str, Any]) -> "DataConfig":
         """Check each of the user's arguments by itself."""
+        arguments = {
+            **arguments,
+            **{f"has_{part}": arguments[part] is not None for part in ("source", "buffer")},
+        }
+        for name, unset in _FOR_OUR_BUFFER.items():
+            if arguments["has_buffer"] and arguments[name] != unset:
+                raise ConfigError(f"{name} applies to our replay buffer, which buffer replaces.")
         values = {field.name: arguments[field.name] for field in dataclasses.fields(cls)}
         for name in (field.name for field in dataclasses.fields(cls) if field.type is int):
             if values[name] is not None or name == "total_frames":
@@ -118,7 +137,15 @@ class DataConfig:
     @property
     def arrangement(self) -> int:
         """Runs can exchange the state of their envs if this is equal."""
-        return -1 if self.offline else self.processes * self.asynchronous
+        if self.offline or self.has_source:
+            return -1 if self.offline else -2
+        return self.processes if self.asynchronous else 0
+
+    def arguments(self) -> dict[str, Any]:
+        """The fields that are arguments of `RLDataModule`."""
+        return {
+            name: value for name, value in dataclasses.asdict(self).items() if not name.startswith("has_")
+        }
 
     def frames_per_step(self, ranks: int) -> int:
         """The frames of a Lightning batch, over all ranks."""
@@ -165,6 +192,7 @@ class DataConfig:
             )
         defaults: dict[str, Any] = {"learning_starts": 0, "offline": False, "priority_alpha": 0.0}
         defaults |= {**(_ROLLOUT if needs.on_policy else _REPLAY), **needs.data_defaults}
+        defaults |= {"offline": False} if self.has_source else {}
         if defaults["offline"] if self.offline is None else self.offline:
             defaults |= {"learning_starts": 0, "frames_per_cycle": _OFFLINE_CYCLE}
         if rows > defaults.get("buffer_size", rows):
@@ -177,6 +205,9 @@ class DataConfig:
         epoch = self.frames_per_epoch or defaults["frames_per_epoch"]
         defaults["frames_per_log"] = math.ceil(epoch / _LOGS_PER_EPOCH)
         unset = {key: value for key, value in defaults.items() if getattr(self, key) is None}
+        unset = {
+            key: value for key, value in unset.items() if not (self.has_buffer and key in _FOR_OUR_BUFFER)
+        }
         info_keys = tuple(dict.fromkeys((*self.info_keys, *needs.info_keys)))
         resolved = dataclasses.replace(self, **unset, info_keys=info_keys, num_envs=num_envs, seed=seed)
         resolved.check(ranks)
@@ -191,7 +222,7 @@ class DataConfig:
             raise ConfigError(f"workers={self.workers} needs at least as many envs: raise num_envs.")
         if self.passes and self.batch_size > cycle:
             raise ConfigError(f"batch_size={self.batch_size} exceeds frames_per_cycle={cycle}.")
-        if not self.passes and self.buffer_size < max(cycle * ranks, self.learning_starts):
+        if self.buffer_size and self.buffer_size < max(cycle * ranks, self.learning_starts):
             raise ConfigError(
                 f"buffer_size={self.buffer_size} must hold learning_starts={self.learning_starts} "
                 f"frames, and a cycle of every rank ({cycle * ranks} with num_envs={self.num_envs})."

@@ -15,9 +15,9 @@ from lightning_rl.core.fields import Fields
 from lightning_rl.core.ranks import Ranks
 from lightning_rl.core.seeds import derive, isolated
 from lightning_rl.core.statistics import margin
+from lightning_rl.envs.adapted import AdaptedEnv
 from lightning_rl.envs.adapters import open_envs
 from lightning_rl.envs.base import Envs
-from lightning_rl.envs.calls import Call
 from lightning_rl.envs.factory import EnvFactory
 from lightning_rl.envs.faults import Fault
 from lightning_rl.envs.layout import ActionCaster, Layout
@@ -52,12 +52,12 @@ class Evaluator:
     """Has the envs and estimators of one stage of a Trainer, each made when it is first needed.
 
     Args:
-        origin: The envs and the dataset.
+        inputs: The envs and the dataset.
         resources: Will close the envs.
     """
 
-    def __init__(self, origin: Inputs, resources: contextlib.ExitStack) -> None:
-        self._origin, self._resources = origin, resources
+    def __init__(self, inputs: Inputs, resources: contextlib.ExitStack) -> None:
+        self._inputs, self._resources = inputs, resources
         self._envs: dict[int, Envs] = {}
         self._estimators: dict[str, Estimator] = {}
 
@@ -74,20 +74,19 @@ class Evaluator:
 
         Episode `i` of a stage always has the same seed, and no generator of training is touched.
         """
-        seats, own = self._origin.seats, slice(ranks.rank, None, ranks.size)
-        # A seed's remainder chooses the seat.
-        seeds = [derive(settings.seed, stage, i) // seats * seats + i % seats for i in episodes[own]]
+        variants, own = self._inputs.variants, slice(ranks.rank, None, ranks.size)
+        seeds = [derive(settings.seed, stage, i) // variants * variants + i % variants for i in episodes[own]]
         # A score may need what only training has loaded.
         criteria = [c for c in agent.criteria if c.limit is not None or training]
         names = [*column_names(settings.info_keys, settings.info_metrics), *(c.name for c in criteria)]
-        env_warnings, played = self._origin.env_warnings, {}
+        env_warnings, played = self._inputs.env_warnings, {}
         most = min(settings.num_envs, math.ceil(max(settings.val_episodes, len(episodes)) / ranks.size))
         # An env that training goes on with must not be left holding inference tensors.
         with torch.inference_mode(False), torch.no_grad():
-            for name, factory in self._origin.factories(stage).items():
+            for name, factory in self._inputs.factories(stage).items():
                 with isolated(derive(settings.seed, stage) + episodes.start, agent.device):
                     envs = self._open(factory, most, agent, settings, training)
-                    acting = acting_for(envs, agent.policy_for(envs.layout.spec), agent, settings)
+                    acting = acting_for(envs, agent.judged_in(envs.layout.spec)[0], agent, settings)
                     results = np.zeros((len(episodes), len(names)))
                     with _judging(envs):
                         results[own] = play(
@@ -96,7 +95,7 @@ class Evaluator:
                     if training and self._shares(envs, training):
                         training.restart()
                 played[name] = ranks.stack(torch.from_numpy(results)).sum(0).numpy()
-            found = self._estimate(stage, agent) if stage in self._origin.held_out else Evaluation()
+            found = self._estimate(stage, agent) if stage in self._inputs.held_out else Evaluation()
         if played and "" not in played:
             played[""] = np.stack(list(played.values())).mean(0)
         for name, results in played.items():
@@ -114,23 +113,24 @@ class Evaluator:
         settings: DataConfig,
         training: Pipeline | None,
     ) -> Envs:
-        origin = self._origin
-        is_shared = factory is origin.factory and origin.is_shared
+        inputs = self._inputs
+        is_shared = factory is inputs.factory and inputs.is_shared
         if is_shared and training and isinstance(training.source, Collector):
             return training.source.envs
         if id(factory) not in self._envs:
             try:
-                first = origin.first if is_shared else factory(count)
+                first = inputs.first if is_shared else factory(count)
             except Exception as error:
-                if factory is not origin.factory:
+                if factory is not inputs.factory:
                     raise
                 raise ConfigError(
                     f"env could not be made a second time, for evaluation: {error!r}. If it can exist only "
                     "once, set share_env=True."
                 ) from error
-            if not (spec := factory.spec_of(first)).team:
-                spec = dataclasses.replace(spec, observation=agent.policy.spec.observation)
-            layout = Layout(spec, settings.info_keys, agent.dtype, metrics=settings.info_metrics)
+            _, spec = agent.judged_in(factory.spec_of(first))
+            layout = Layout(
+                spec, settings.info_keys, agent.dtype, {}, settings.info_metrics, inputs.own_metrics
+            )
             self._envs[id(factory)] = open_envs(factory, layout, count, first=first)
             if not is_shared:
                 self._resources.callback(factory.release, self._envs[id(factory)])
@@ -138,23 +138,23 @@ class Evaluator:
 
     def _shares(self, envs: Envs, training: Pipeline) -> bool:
         shares = bool({*map(id, training.source.simulators)} & {*map(id, envs.simulators)})
-        if shares and not self._origin.is_shared:
+        if shares and not self._inputs.is_shared:
             training.may_be_real = True
             advice = "Validation cuts its episode short. Make a new env in each call, or set share_env=True."
-            self._origin.env_warnings.tell(
+            self._inputs.env_warnings.tell(
                 Fault("the same object for validation as for training", advice, "shared")
             )
         return shares
 
     def _estimate(self, stage: str, agent: AgentView) -> Evaluation:
-        origin, policy = self._origin, agent.policy
+        inputs, policy = self._inputs, agent.policy
         if stage not in self._estimators:
-            self._estimators[stage] = Estimator(origin.held_out[stage], origin.horizon)
+            self._estimators[stage] = Estimator(inputs.held_out[stage], inputs.horizon)
 
-        def act(inputs: Fields) -> Fields:
+        def act(rows: Fields) -> Fields:
             with Mode(policy, training=False):
                 chosen = policy.forward(
-                    {key: value.to(agent.device) for key, value in inputs.items()}, "exploit"
+                    {key: value.to(agent.device) for key, value in rows.items()}, "exploit"
                 )
             return ActionCaster(policy.spec.action, torch.device("cpu"))(
                 {k: v.cpu() for k, v in chosen.items()}
@@ -164,7 +164,7 @@ class Evaluator:
         if stage == "test" and metrics["unsupported"] > _DOUBTFUL:
             what = f"nothing like the policy's state and action in {metrics['unsupported']:.0%} of its steps"
             advice = "The policy leaves the data there, so estimated_return may be far outside its interval."
-            origin.env_warnings.tell(
+            inputs.env_warnings.tell(
                 Fault(what, advice, ("unsupported", what)).placed("", "The held-out log")
             )
         return Evaluation(metrics, {"estimated_return": terms})
@@ -172,11 +172,12 @@ class Evaluator:
 
 @contextlib.contextmanager
 def _judging(envs: Envs) -> Iterator[None]:
-    if envs.layout.spec.team:
-        envs.call(Call("judge", [True], {}))
+    adapted = [env for env in envs.envs if isinstance(env, AdaptedEnv)]
+    for env in adapted:
+        env.is_evaluating = True
     yield
-    if envs.layout.spec.team:
-        envs.call(Call("judge", [False], {}))
+    for env in adapted:
+        env.is_evaluating = False
 
 
 def _means(results: np.ndarray, names: list[str], *, interval: bool) -> Mapping[str, Any]:

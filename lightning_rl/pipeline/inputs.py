@@ -1,4 +1,4 @@
-"""Where a run's data comes from: its env, the envs that it is judged in, and its dataset."""
+"""Where a run's data comes from: its env or source, the envs that it is judged in, and its dataset."""
 
 import contextlib
 import dataclasses
@@ -9,37 +9,32 @@ from typing import Any
 import torch
 from gymnasium.vector import VectorEnv
 
+from lightning_rl.collect.source import Source
 from lightning_rl.core import credentials, names
 from lightning_rl.datasets.columns import check_columns, given_space
 from lightning_rl.datasets.dataset import open_dataset
 from lightning_rl.datasets.split import split
 from lightning_rl.datasets.tables import listing
 from lightning_rl.datasets.transitions import Transitions
+from lightning_rl.envs.adapted import AdaptedEnv, Reads
 from lightning_rl.envs.factory import EnvFactory
 from lightning_rl.envs.faults import EnvWarnings
 from lightning_rl.envs.wrappers import time_limit
 from lightning_rl.errors import ConfigError, check_range, suggestion
-from lightning_rl.multiagent.env import TeamEnv, Wanted
 from lightning_rl.needs import Needs
 from lightning_rl.pipeline.config import DataConfig
-from lightning_rl.specs import EnvSpec
+from lightning_rl.specs import EnvSpec, Space
 
 _HELD_OUT = 0.3
 _REPLAY_LIMIT = 100_000
 _REPLACEABLE = ("env", "env_kwargs", "wrappers", "vectorize", "players", "opponent")
 #: The arguments that mean something only with an env or only with a dataset, and their values if unset.
-_FOR_ENVS = {
-    "env_kwargs": None,
+_FOR_ENVS = dict.fromkeys(EnvFactory.arguments()) | {
     "wrappers": (),
     "vectorize": "copies",
-    "action_mask": None,
     "action_repeat": 1,
-    "agent_roles": None,
-    "players": None,
-    "opponent": None,
-    "self_play": None,
 }
-_FOR_TRAINING_ENVS = {"share_env": False, "workers": 0, "asynchronous": False, "hindsight": 0}
+_FOR_COLLECTORS = {"share_env": False, "workers": 0, "asynchronous": False}
 _FOR_DATASETS = ("columns", "held_out", "observation_space", "action_space")
 
 
@@ -48,6 +43,7 @@ class Inputs:
 
     Attributes:
         factory: Makes the env that trains, if there is one.
+        source: The user's, which then takes that env's place.
         first: Between `open_env` and `release`: one env from it, unless a collector has taken that over.
         spec: The spaces.
         rows: The dataset's transitions, from `read` until a pipeline has them.
@@ -55,27 +51,25 @@ class Inputs:
         held_out: Its episodes for `val` and for `test`.
         record: Which episodes are on which side, for the agent to keep.
         horizon: The steps of its longest episode.
-        seats: The number of seats that evaluation takes in turn.
+        own_metrics: What an adapted env adds to `info_metrics`.
+        variants: The kinds of episode that evaluation takes in turn.
     """
 
     spec: EnvSpec
 
     def __init__(self, given: Mapping[str, Any]) -> None:
         env, self.dataset = given["env"], given["dataset"]
-        self._options: dict[str, Any] = {name: given[name] for name in _FOR_ENVS} | {
-            "env_kwargs": given["env_kwargs"] or {}
-        }
-        self.factory = None if env is None else EnvFactory(env, **self._options)
-        self._others = {
-            stage: self._factories(stage, given[f"{stage}_envs"], env) for stage in ("val", "test")
-        }
+        self._options = {name: given[name] for name in _FOR_ENVS}
+        self.factory = None if env is None else EnvFactory.of(given)
+        self.source = None if given["source"] is None else names.part("source", given["source"], Source)
+        self._others = {stage: self._factories(stage, given[f"{stage}_envs"]) for stage in ("val", "test")}
         self._check(given)
         self._columns = check_columns(given["columns"] or {})
         spaces = {
             kind: given_space(f"{kind}_space", given[f"{kind}_space"]) for kind in ("observation", "action")
         }
         self.spaces = {kind: space for kind, space in spaces.items() if space}
-        default = _HELD_OUT if env is None else 0
+        default = _HELD_OUT if env is None and self.source is None else 0
         self.share = check_range(
             "held_out", default if given["held_out"] is None else given["held_out"], 0, 1
         )
@@ -89,26 +83,26 @@ class Inputs:
         self.held_out: dict[str, Transitions] = {}
         self.record: dict[str, Any] = {}
         self.horizon = 0
-        self._metrics: dict[str, str] = {}
-        self.seats = 1
+        self.own_metrics: tuple[str, ...] = ()
+        self.variants = 1
 
     def _check(self, given: Mapping[str, Any]) -> None:
-        if self.factory is None and self.dataset is None:
-            raise ConfigError("env is required, unless a dataset is given.")
+        if self.factory is None and self.dataset is None and self.source is None:
+            raise ConfigError("env is required, unless a dataset or a source is given.")
+        for name, value in (_FOR_COLLECTORS | {"offline": False}).items():
+            if self.source is not None and (given[name] or False) != value:
+                raise ConfigError(f"{name} applies to the envs that we step, and source takes their place.")
         for name in (name for name in _FOR_DATASETS if given[name] is not None):
             if self.dataset is None:
                 raise ConfigError(f"{name} applies to a dataset, and none is given.")
-            if self.factory and name.endswith("_space"):
+            if self.has_spaces and name.endswith("_space"):
                 raise ConfigError(f"{name} is the env's own. It applies to a dataset without an env.")
-        unset = _FOR_TRAINING_ENVS | {"offline": given["offline"] or None}
+        unset: dict[str, Any] = _FOR_COLLECTORS | {"hindsight": 0}
+        unset |= {"offline": given["offline"] or None} if self.source is None else {}
         if not any(self._others.values()):
-            unset |= _FOR_ENVS | {"info_keys": (), "info_metrics": None}
+            unset |= _FOR_ENVS | {"info_metrics": None} | ({"info_keys": ()} if self.source is None else {})
         for name, value in unset.items():
-            if (
-                self.factory is None
-                and given[name] != value
-                and (given[name] or name in ("offline", "self_play"))
-            ):
+            if self.factory is None and given[name] != value and (given[name] or given[name] is False):
                 raise ConfigError(f"{name}={given[name]} needs an env, and none is given.")
         for stage, default in (("val", 10), ("test", 100)):
             if not self.factories(stage) and given[f"{stage}_episodes"] not in (0, default):
@@ -118,7 +112,7 @@ class Inputs:
             if self._others[stage] and not given[f"{stage}_episodes"]:
                 raise ConfigError(f"{stage}_envs would not be used with {stage}_episodes=0.")
 
-    def _factories(self, stage: str, envs: Any, env: Any) -> dict[str, EnvFactory]:
+    def _factories(self, stage: str, envs: Any) -> dict[str, EnvFactory]:
         argument, factories = f"{stage}_envs", {}
         form = f"{argument} must give a name to each env, as in {{spring: {{env_kwargs: ...}}}}"
         if not isinstance(envs or {}, Mapping):
@@ -126,17 +120,21 @@ class Inputs:
         for name, changes in (envs or {}).items():
             if not isinstance(changes, Mapping) or name in ("", *_REPLACEABLE):
                 raise ConfigError(f"{form}; got {name}: {changes!r}.")
-            for key in (key for key in changes if key not in _REPLACEABLE):
+            if (key := next((key for key in changes if key not in _REPLACEABLE), None)) is not None:
                 hint = suggestion(str(key), _REPLACEABLE)
                 raise ConfigError(f"{argument}.{name}: {key} is none of {', '.join(_REPLACEABLE)}.{hint}")
             with _about(f"{argument}.{name}"):
-                options: Any = self._options | {"env": env} | dict(changes)
-                factories[str(name)] = EnvFactory(**options | {"env_kwargs": options["env_kwargs"] or {}})
+                factories[str(name)] = EnvFactory.of(self._options | dict(changes))
         return factories
 
     def factories(self, stage: str) -> dict[str, EnvFactory]:
         """The envs of `val` or `test`, by name. The training env's like has an empty one."""
         return self._others[stage] or ({"": self.factory} if self.factory else {})
+
+    @property
+    def has_spaces(self) -> bool:
+        """Whether an env or a source gives the spaces, which are else inferred from the dataset."""
+        return self.factory is not None or self.source is not None
 
     @property
     def is_shared(self) -> bool:
@@ -154,20 +152,25 @@ class Inputs:
             factory.combined = {**settings.info_metrics, **summed}
             stored = tuple(dict.fromkeys((*settings.info_keys, *summed)))
             logged = tuple(dict.fromkeys((*stored, *settings.info_metrics)))
-            factory.wanted = Wanted(bool(needs and needs.global_state), stored, logged)
+            factory.reads = Reads(bool(needs and needs.global_state), stored, logged)
             # The user's object is wrapped anew, for what is wanted now.
-            if isinstance(factory.kept, TeamEnv):
+            if isinstance(factory.kept, AdaptedEnv):
                 factory.kept = None
         if self.factory is None:
+            if self.source is not None:
+                self.spec = _spec_of(self.source, None)
             return settings.num_envs
         self.first = self.factory(settings.num_envs)
         self.spec = self.factory.spec_of(self.first)
-        if isinstance(self.first, TeamEnv):
-            self._metrics = dict.fromkeys(self.first.metrics, "last")
-            self.seats = sum(map(len, self.first.seats.roles.values())) if self.first.seats.opponent else 1
-            unfit = {"dataset": self.dataset is not None, "compact_images": settings.compact_images}
-            for name in (name for name, used in unfit.items() if used):
-                raise ConfigError(f"{name} does not apply to an env with several agents.")
+        if isinstance(env := self.first, AdaptedEnv):
+            self.own_metrics, self.variants = tuple(env.metrics), env.variants
+            used = {"dataset": self.dataset is not None, "source": self.source is not None}
+            if name := next((n for n in env.refuses if used.get(n) or getattr(settings, n, None)), None):
+                raise ConfigError(f"{name} does not apply to {env.description}.")
+        if self.source is not None:
+            if difference := _spec_of(self.source, self.spec).difference(self.spec):
+                raise ConfigError(f"source does not fit the env: its {difference}.")
+            return settings.num_envs
         is_vector = isinstance(self.first, VectorEnv)
         if is_vector and settings.num_envs not in (1, self.first.num_envs):
             raise ConfigError(
@@ -175,7 +178,7 @@ class Inputs:
             )
         copies = {"num_envs": settings.num_envs > 1 and not is_vector, "workers": settings.workers}
         copies |= {"asynchronous": settings.asynchronous}
-        for name in (name for name, used in copies.items() if used and self.is_shared):
+        if self.is_shared and (name := next(filter(copies.get, copies), None)):
             raise ConfigError(
                 f"{name} needs further envs, but this one exists only once: it is an object, a batched "
                 "simulator, or has share_env=True."
@@ -183,11 +186,11 @@ class Inputs:
         return int(self.first.num_envs if is_vector else settings.num_envs)
 
     def fitted(self, given: DataConfig) -> DataConfig:
-        """The settings with the env's own metrics and limits, and with as many episodes for each seat."""
+        """The settings with the env's own metrics and limits, and with as many episodes of each variant."""
         val, test = (
-            math.ceil(n / self.seats) * self.seats for n in (given.val_episodes, given.test_episodes)
+            math.ceil(n / self.variants) * self.variants for n in (given.val_episodes, given.test_episodes)
         )
-        metrics = given.info_metrics | self._metrics
+        metrics = given.info_metrics | dict.fromkeys(self.own_metrics, "last")
         if given.env_replay_limit is None:
             may_be_real = self.is_shared or self._logs_in
             given = dataclasses.replace(given, env_replay_limit=0 if may_be_real else _REPLAY_LIMIT)
@@ -198,11 +201,11 @@ class Inputs:
 
     def read(self, spec: EnvSpec | None, floats: torch.dtype, info_keys: tuple[str, ...]) -> None:
         """Read the dataset, into the spaces of `spec` or else the env's, as far as there are any."""
-        spec = spec or (self.spec if self.factory else None)
+        spec = spec or (self.spec if self.has_spaces else None)
         known = (vars(spec) if spec else {}) | self.spaces
         self.rows, self.training, self.held_out = None, None, {}
         self.rows = open_dataset(self.dataset, self._columns, known, floats, info_keys, self.env_warnings)
-        if self.factory and self.rows.layout.spec.action_mask != self.spec.action_mask:
+        if self.has_spaces and self.rows.layout.spec.action_mask != self.spec.action_mask:
             raise ConfigError("columns has an action_mask, so action_mask must name the env's.")
         self.spec, self.horizon = self.rows.layout.spec, int(self.rows.lengths().max())
 
@@ -244,6 +247,18 @@ class Inputs:
         if self.factory and self.first is not None:
             self.factory.release(self.first)
         self.first = None
+
+
+def _spec_of(source: Source, env: EnvSpec | None) -> EnvSpec:
+    """A source's spaces. Those that it does not state are the env's."""
+    own = {kind: getattr(source, f"{kind}_space") for kind in ("observation", "action")}
+    stated: dict[str, Any] = {kind: Space.of(space, kind) for kind, space in own.items() if space is not None}
+    if env is None and len(stated) < len(own):
+        raise ConfigError(
+            f"source: {type(source).__name__} needs the attributes observation_space and action_space, since "
+            "there is no env to take them from."
+        )
+    return dataclasses.replace(env, **stated) if env else EnvSpec(**stated)
 
 
 @contextlib.contextmanager

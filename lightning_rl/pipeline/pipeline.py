@@ -3,17 +3,17 @@
 import math
 import warnings
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
 
-from lightning_rl.buffers import restore
 from lightning_rl.buffers.base import Buffer
-from lightning_rl.buffers.replay import ReplayBuffer
-from lightning_rl.collect.asynchronous import AsyncCollector
-from lightning_rl.collect.collector import Budget, Chunk, Collector, Source
+from lightning_rl.buffers.rollout import RolloutBuffer
+from lightning_rl.checkpoint.migrations import UNKNOWN
+from lightning_rl.collect.collector import Collector
 from lightning_rl.collect.episodes import EpisodeStatistics, OpenEpisodes, column_names
+from lightning_rl.collect.source import Budget, Chunk, Request, Source
 from lightning_rl.core.fields import METRICS, REWARD, VALID, Fields
 from lightning_rl.core.ranks import Ranks
 from lightning_rl.core.seeds import derive
@@ -24,13 +24,9 @@ from lightning_rl.envs.faults import EnvWarnings, Fault, InfoNames
 from lightning_rl.envs.layout import Layout
 from lightning_rl.envs.missing import AwaitedNames
 from lightning_rl.errors import ConfigError
-from lightning_rl.multiagent.chain import TeamChain
-from lightning_rl.multiagent.self_play import Pool
 from lightning_rl.pipeline.config import DataConfig
-from lightning_rl.postproc.chain import Chain
+from lightning_rl.pipeline.view import Intake
 from lightning_rl.postproc.nstep import NStep
-
-_ENV = "The env"
 
 
 class Pipeline:
@@ -48,20 +44,25 @@ class Pipeline:
         settings: DataConfig,
         ranks: Ranks,
         source: Source,
-        chain: Chain | TeamChain,
+        intake: Intake,
         buffer: Buffer,
         dataset: Transitions | None,
         layout: Layout,
         env_warnings: EnvWarnings,
+        *,
         is_warm: bool,
-        pool: Pool | None,
     ) -> None:
-        self.pool = pool
         self._observations, self._env_warnings = ObservationCheck(layout.spec, layout.floats), env_warnings
         self._awaited = AwaitedNames(layout.info_names(), settings.total_frames, ranks)
         self._fingerprint = dataset and dataset.fingerprint()
         self.settings, self.ranks = settings, ranks
-        self.source, self.chain, self.buffer = source, chain, buffer
+        self.source, self.chain, self.curriculum, self.buffer = (
+            source,
+            intake.chain,
+            intake.curriculum,
+            buffer,
+        )
+        self._origin = "The source" if settings.has_source else "The env"
         self.seed, self._dataset = settings.seed, dataset
         self.budget = Budget(
             settings.total_frames,
@@ -87,13 +88,14 @@ class Pipeline:
 
     def collect(self) -> Chunk | None:
         """The source's next chunk; none if the run is offline."""
+        request = Request(*self.budget.plan(self.frames), self.frames, self.budget)
         try:
-            return self.source.next(self.budget, self.frames)
+            return cast(Chunk | None, self.source.next(request))
         except Fault as fault:
             raise self._placed(fault) from fault.__cause__
 
-    def _placed(self, fault: Fault, origin: str = _ENV) -> Fault:
-        fault.origin, num_envs = origin, self.settings.num_envs
+    def _placed(self, fault: Fault, origin: str = "") -> Fault:
+        fault.origin, num_envs = origin or self._origin, self.settings.num_envs
         return fault.in_run(self.frames, self.ranks.rank * num_envs, num_envs)
 
     def admit(self, chunk: Chunk | None) -> int:
@@ -113,14 +115,14 @@ class Pipeline:
             fields = chunk.fields
             if self._has_metrics:
                 fields = {key: value for key, value in fields.items() if key[:2] != METRICS}
-            new = self._ingest(fields, _ENV)
+            new = self._ingest(fields, self._origin)
         news, sizes = self.ranks.exchange(new, len(self.buffer))
         self.frames += sum(news)
         self._filled += sum(news)
         if chunk:
             self._awaited.advance(sum(news))
-        if self.pool and chunk:
-            self.pool.advance(chunk.fields, self.frames - sum(news), self.frames, self.ranks)
+        if self.curriculum and chunk:
+            self.curriculum.advance(chunk.fields, self.frames - sum(news), self.frames, self.ranks)
         paid = min(sum(news), self._filled - self.settings.learning_starts)
         if paid <= 0 or not all(sizes):
             return 0
@@ -141,7 +143,7 @@ class Pipeline:
             except Fault as fault:
                 raise self._placed(fault, origin) from None
 
-        check(fields, origin, observations=origin == _ENV)
+        check(fields, origin, observations=origin == self._origin)
         with torch.no_grad():
             rewards = fields[REWARD].clone() if self.settings.hindsight else None
             fields = self.chain(fields, check)
@@ -160,7 +162,7 @@ class Pipeline:
 
     def _cut(self, lost: np.ndarray) -> None:
         self.chain.cut(torch.from_numpy(lost))
-        self.buffer.cut(self.chain.lanes(lost))
+        self.buffer.cut(self.chain.buffer_envs(lost))
         self._open.drop(lost)
 
     def _seeds(self) -> list[int]:
@@ -188,10 +190,9 @@ class Pipeline:
         if self._ended:
             self._statistics.update(np.concatenate(self._ended))
             self._ended = []
-        metrics = {f"train/{name}": value for name, value in self._statistics.take().items()}
-        if isinstance(self.source, AsyncCollector):
-            metrics["train/policy_lag"] = self.source.ahead
-        return metrics | ({"self_play/rating": self.pool.rating} if self.pool else {})
+        own = self._statistics.take() | self.source.metrics()
+        metrics = {f"train/{name}": float(value) for name, value in own.items()}
+        return metrics | (self.curriculum.metrics() if self.curriculum else {})
 
     def source_state(self) -> dict[str, Any]:
         """The source's state, and the arrangement of processes that can use it."""
@@ -201,7 +202,7 @@ class Pipeline:
 
     def state_dict(self) -> dict[str, Any]:
         """All but `source_state`."""
-        keep = self.settings.save_buffer and isinstance(self.buffer, ReplayBuffer)
+        keep = self.settings.save_buffer and not isinstance(self.buffer, RolloutBuffer)
         return {
             "num_envs": self.settings.num_envs,
             "filled": self._filled,
@@ -214,7 +215,8 @@ class Pipeline:
             "postproc": self.chain.state_dict(),
             "sampler": self.buffer.rng.bit_generator.state,
             "buffer": self.buffer.state_dict() if keep else None,
-            "pool": self.pool.state_dict() if self.pool and self.ranks.rank == 0 else None,
+            "buffer_class": type(self.buffer).__name__ if keep else None,
+            "curriculum": self.curriculum.state_dict() if self.curriculum and self.ranks.rank == 0 else None,
         }
 
     def start(self, frames: int, saved: Sequence[dict[str, Any]] | None) -> bool:
@@ -224,15 +226,21 @@ class Pipeline:
         envs are unchanged.
         """
         self.frames = frames
-        for name, waited in (saved[0].get("info_waited", {}) if saved else {}).items():
+        for name, waited in (saved[0]["info_waited"] if saved else {}).items():
             if name in self._awaited.waited:
                 self._awaited.waited[name] = waited
             if waited is None:
                 self._env_warnings.info_names.add(name)
-        if self.pool and saved and saved[0].get("pool"):
-            self.pool.load_state_dict(saved[0]["pool"])
+        if self.curriculum and saved and saved[0]["curriculum"]:
+            self.curriculum.load_state_dict(saved[0]["curriculum"])
         if saved and saved[0]["buffer"]:
-            held = saved[0].get("dataset", self._fingerprint)
+            if (kind := saved[0]["buffer_class"]) != type(self.buffer).__name__:
+                raise ConfigError(
+                    f"buffer: the checkpoint's replay is that of a {kind}, and this run has a "
+                    f"{type(self.buffer).__name__}. Keep it, or go on from a file without replay, such as "
+                    "best.ckpt."
+                )
+            held = self._fingerprint if saved[0]["dataset"] == UNKNOWN else saved[0]["dataset"]
             if self._fingerprint not in (None, held):
                 raise ConfigError(
                     "dataset, columns and held_out give other rows than those in the checkpoint's replay. "
@@ -246,7 +254,7 @@ class Pipeline:
 
     def _start(self, saved: Sequence[dict[str, Any]] | None) -> bool:
         ranks, num_envs, seeds = self.ranks, self.settings.num_envs, self._seeds()
-        if saved and (calls := saved[ranks.rank % len(saved)]["source"].get("calls")):
+        if saved and (calls := saved[ranks.rank % len(saved)]["source"]["calls"]):
             if self.settings.env_replay_limit:
                 self.source.calls.load_state_dict(calls)
             else:
@@ -276,9 +284,9 @@ class Pipeline:
             self.buffer.rng.bit_generator.state = own["sampler"]
         self._credit = own["credit"]
         self._open.totals, self._ended = own["open_episodes"], own["ended_episodes"]
-        self._open.metrics.load_state_dict(own.get("open_metrics", {"metrics": []}))
-        if own["buffer"] and isinstance(self.buffer, ReplayBuffer):
-            restore.resume(self.buffer, own["buffer"])
+        self._open.metrics.load_state_dict(own["open_metrics"])
+        if own["buffer"]:
+            self.buffer.load_state_dict(own["buffer"])
         if own["source"]["arrangement"] == self.settings.arrangement:
             lost = self.source.restore(own["source"]["state"], seeds)
         else:
@@ -294,18 +302,9 @@ class Pipeline:
             )
 
     def _redistribute(self, saved: Sequence[dict[str, Any]]) -> None:
-        if saved[0]["buffer"] and isinstance(self.buffer, ReplayBuffer):
-            histories = []
-            for state in saved:
-                lanes = [[piece] for piece in restore.lanes_of(state["buffer"])]
-                waiting = isinstance(self.chain, Chain) and state["postproc"].get("NStep.0")
-                if waiting and waiting["pending"]:
-                    step = NStep(waiting["n"], waiting["gamma"])
-                    step.load_state_dict(waiting)
-                    for lane, piece in zip(lanes, restore.pieces_of(step.drain()), strict=True):
-                        lane.append(piece)
-                histories += lanes
-            restore.deal(self.buffer, histories, self.ranks.rank, self.ranks.size)
+        if saved[0]["buffer"]:
+            waiting = [_waiting(own["postproc"]) if self.chain.keeps_layout else {} for own in saved]
+            self.buffer.redistribute([own["buffer"] for own in saved], waiting, self.ranks)
         if self.ranks.rank == 0:
             warnings.warn(
                 f"The checkpoint is of {len(saved)} ranks x {saved[0]['num_envs']} envs, and this run "
@@ -314,3 +313,12 @@ class Pipeline:
                 "and the state of wrappers and postproc steps start anew, so the resume is not exact.",
                 stacklevel=1,
             )
+
+
+def _waiting(postproc: dict[str, Any]) -> Fields:
+    """The rows that wait for their n-step sums in a saved postproc."""
+    if not (state := postproc.get("NStep.0")) or not state["pending"]:
+        return {}
+    step = NStep(state["n"], state["gamma"])
+    step.load_state_dict(state)
+    return step.drain()

@@ -1,20 +1,55 @@
 """All of an agent that the data side gets."""
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
 
 import torch
-from tensordict import TensorDict
 
+from lightning_rl.core.fields import Fields
 from lightning_rl.core.ranks import Ranks
-from lightning_rl.multiagent.joint import RoleView
-from lightning_rl.multiagent.policy import AnyPolicy, TeamPolicy
 from lightning_rl.needs import Criterion, Needs
-from lightning_rl.policy.policy import Policy
+from lightning_rl.pipeline.config import DataConfig
+from lightning_rl.policy.inference import Inference
+from lightning_rl.policy.policy import BasePolicy, Policy
+from lightning_rl.postproc.chain import Chain, ChunkStep
 from lightning_rl.specs import EnvSpec
 
 #: Agents with fewer parameters act faster on a CPU than on a GPU, and gain little from threads.
 SMALL = 1_000_000
+
+
+class Curriculum(Protocol):
+    """What changes the task as a run goes on, alike on every rank."""
+
+    def advance(self, chunk: Fields, before: int, frames: int, ranks: Ranks) -> None:
+        """See this rank's raw chunk, with which the run went from `before` to `frames`."""
+
+    def metrics(self) -> dict[str, float]:
+        """Numbers to log."""
+
+    def state_dict(self) -> dict[str, Any]:
+        """What a checkpoint must hold."""
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Undo `state_dict`."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Intake:
+    """How an agent acts in the envs that train it, and takes in their chunks.
+
+    Attributes:
+        policy: What acts.
+        chain: The postproc.
+        lags: Whether a row may be learnt from in a later cycle than the one in which its action was chosen.
+        curriculum: What changes the task, if anything does.
+    """
+
+    policy: BasePolicy
+    chain: Chain
+    lags: bool = False
+    curriculum: Curriculum | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,7 +58,7 @@ class AgentView:
 
     Attributes:
         needs: What it asks of its data.
-        policy: What acts.
+        inference: Has its policy.
         postproc: Makes its own steps, which follow the user's.
         device: Where it learns.
         dtype: Its type of floats.
@@ -32,26 +67,31 @@ class AgentView:
         frames: The frames that it has been trained for.
         is_warm: Whether its policy is to act during warm-up.
         criteria: What its evaluation episodes are measured by, beside the return.
-        roles: With several agents: a view of each role, by what it sees.
     """
 
     needs: Needs
-    policy: Policy
-    postproc: Callable[[Ranks], Sequence[Callable[[TensorDict], TensorDict]]]
+    inference: Inference
+    postproc: Callable[[Ranks], Sequence[ChunkStep]]
     device: torch.device
     dtype: torch.dtype
     compiled: bool
     is_small: bool
     frames: int
     is_warm: bool
-    criteria: Sequence[Criterion] = ()
-    roles: Mapping[RoleView, "AgentView"] = dataclasses.field(default_factory=dict)
+    criteria: Sequence[Criterion]
 
-    def policy_for(self, spec: EnvSpec, *, with_rivals: bool = False) -> AnyPolicy:
-        """What acts in an env with these spaces."""
-        if spec.team is None:
-            return self.policy
-        return TeamPolicy(spec, {role: view.policy for role, view in self.roles.items()}, with_rivals)
+    @property
+    def policy(self) -> Policy:
+        """Its own policy."""
+        return self.inference.policy
+
+    def intake(self, env: object, steps: Sequence[ChunkStep], settings: DataConfig, ranks: Ranks) -> Intake:
+        """For training in envs like `env`, or in none, with the user's postproc `steps`."""
+        return Intake(self.policy, Chain(steps, self.postproc(ranks)))
+
+    def judged_in(self, spec: EnvSpec) -> tuple[BasePolicy, EnvSpec]:
+        """What acts in an evaluation env with these spaces, and the spaces in which its rows are held."""
+        return self.policy, dataclasses.replace(spec, observation=self.policy.spec.observation)
 
 
 def is_small(networks: torch.nn.Module) -> bool:

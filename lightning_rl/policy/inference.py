@@ -1,15 +1,16 @@
 """Acting on raw observations from the user, one or a batch, as a deployed agent does."""
 
+import dataclasses
 import warnings
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import numpy as np
 import torch
 from tensordict import TensorDict
-from torch import Tensor
+from torch import Tensor, nn
 
-from lightning_rl.core.fields import EXPLORATION, MASK, STATE, Fields, flatten, nest
+from lightning_rl.core.fields import EXPLORATION, MASK, STATE, Fields, Step, flatten, nest
 from lightning_rl.envs.checks import outside
 from lightning_rl.envs.faults import Fault
 from lightning_rl.envs.layout import ActionCaster, Layout
@@ -17,106 +18,146 @@ from lightning_rl.envs.reading import Reader
 from lightning_rl.errors import ConfigError, suggestion
 from lightning_rl.networks.distributions import probabilities
 from lightning_rl.networks.modes import Mode
-from lightning_rl.policy.policy import Behaviour
+from lightning_rl.policy.policy import Behaviour, Policy
 from lightning_rl.specs import EnvSpec, Key, Space, pick
 
-if TYPE_CHECKING:
-    from lightning_rl.module import RLModule
 
+@dataclasses.dataclass(frozen=True)
+class Inference:
+    """A policy, with the reading and checking of raw inputs around it.
 
-def act(agent: "RLModule", observation: Any, deterministic: bool, action_mask: Any, state: Any) -> Any:
-    """See `RLModule.act`."""
-    action = numeric_action(agent, observation, deterministic, action_mask, state)
-    if not (spec := agent.spec) or not spec.text_columns:
-        return action
-    parts = {key: pick(action, path) for key, path, _ in spec.action.leaves(("action",))}
-    return spec.action.assemble(
-        ("action",), lambda key, _: texts[parts[key]] if (texts := spec.texts(".".join(key))) else parts[key]
-    )
+    Attributes:
+        policy: What acts.
+        spec: The agent's spaces, which say what is text.
+        like: Has the device and the type of floats, for a policy without parameters.
+        estimates: Gives the values of a step and its action, in the units of the env's rewards.
+        owner: Has the policy and all networks that `estimates` reads.
+    """
 
+    policy: Policy
+    spec: EnvSpec
+    like: Tensor
+    estimates: Callable[[Step, Any], dict[str, Tensor]]
+    owner: nn.Module
 
-@torch.no_grad()
-def numeric_action(
-    agent: "RLModule", observation: Any, deterministic: bool, action_mask: Any, state: Any
-) -> Any:
-    """Like `act`, but with numbers where a table had texts, as an env takes them."""
-    inputs = _read(agent, observation, action_mask, state, batch=())
-    chosen = _run(agent, inputs, deterministic, state, estimate=False)
-    cast = ActionCaster(agent.policy.spec.action)
-    return cast.one(cast({key: value.cpu().numpy() for key, value in chosen.items()}), 0)
-
-
-def actions(agent: "RLModule", observations: Any, deterministic: bool, action_mask: Any, state: Any) -> Any:
-    """See `RLModule.forward`."""
-    outputs = _on_batch(agent, observations, deterministic, action_mask, state, estimate=False)
-    return agent.policy.spec.action.assemble(("action",), lambda key, _: outputs[key])
-
-
-@torch.no_grad()
-def predict(
-    agent: "RLModule", observations: Any, deterministic: bool, action_mask: Any, state: Any
-) -> TensorDict:
-    """See `RLModule.predict`."""
-    outputs = _on_batch(agent, observations, deterministic, action_mask, state, estimate=True)
-    return TensorDict(nest(outputs), [len(next(iter(outputs.values())))])
-
-
-def infer(agent: "RLModule", inputs: Fields, behaviour: Behaviour, *, estimate: bool) -> Fields:
-    """`action` and any states under `next`; if asked, also estimates, `probabilities` and extras."""
-    step, distribution, chosen = agent.policy.decide(inputs, behaviour)
-    outputs = {key: value for key, value in chosen.items() if key[0] == "action"}
-    outputs |= {("next", *key): chosen[key] for key in (STATE, EXPLORATION) if key in chosen}
-    if estimate:
-        within_bounds = ActionCaster(agent.policy.spec.action, next(iter(outputs.values())).device)(outputs)
-        action = nest({key: value.to(outputs[key].dtype) for key, value in within_bounds.items()})["action"]
-        outputs |= {key: chosen[key] for key in agent.policy.extras}
-        scale = agent.reward_normalizer.scale if agent.reward_normalizer else 1
-        if not agent.has_central_critic:
-            outputs |= {(name,): value / scale for name, value in agent.estimates(step, action).items()}
-        if (chances := probabilities(distribution)) is not None:
-            outputs |= flatten(chances, ("probabilities",))
-    return outputs
-
-
-def _run(agent: "RLModule", inputs: Fields, deterministic: bool, state: Any, *, estimate: bool) -> Fields:
-    if (explorer := agent.policy.explorer) and not deterministic:
-        rows = len(next(iter(inputs.values())))
-        kept = state if isinstance(state, dict) else {}
-        inputs[EXPLORATION] = kept.get("exploration", agent.lr.value.new_zeros(rows, explorer.state_size))
-    with Mode(agent if estimate else agent.policy, training=False):
-        outputs = infer(agent, inputs, "exploit" if deterministic else "explore", estimate=estimate)
-    noise, memory = outputs.pop(("next", *EXPLORATION), None), outputs.get(("next", *STATE))
-    if isinstance(state, dict):
-        state |= {
-            name: new.detach()
-            for name, new in (("memory", memory), ("exploration", noise))
-            if new is not None
-        }
-    return outputs
-
-
-def _on_batch(
-    agent: "RLModule", given: Any, deterministic: bool, mask: Any, state: Any, *, estimate: bool
-) -> Fields:
-    space = agent.policy.spec.observation
-    if isinstance(given, (list, tuple)) and len(given) == 1 and isinstance(given[0], Tensor):
-        given = given if space.kind == "Tuple" else given[0]  # From a `TensorDataset`.
-    if _is_step(given, space):
-        mask = given.get("action_mask", None) if mask is None else mask
-        state = given.get("state", None) if state is None else state
-        given = given["observation"]
-    given = _renested(given, space)
-    try:
-        batch = tuple(np.shape(pick(given, next(space.leaves(()))[1])))[:1] or (1,)
-    except (KeyError, IndexError, TypeError):
-        batch = (1,)  # The reader names what is missing.
-    if isinstance(given, (Tensor, np.ndarray)) and given.shape == space.shape != ():
-        raise ConfigError(
-            f"The observations have the shape {space.shape}, which is not a batch. For one, use act."
+    def act(self, observation: Any, deterministic: bool, action_mask: Any, state: Any) -> Any:
+        """See `RLModule.act`."""
+        action = self.numeric_action(observation, deterministic, action_mask, state)
+        if not (spec := self.spec).text_columns:
+            return action
+        parts = {key: pick(action, path) for key, path, _ in spec.action.leaves(("action",))}
+        return spec.action.assemble(
+            ("action",),
+            lambda key, _: texts[parts[key]] if (texts := spec.texts(".".join(key))) else parts[key],
         )
-    inputs = _read(agent, given, mask, state, batch=batch)
-    outputs = _run(agent, inputs, deterministic, state, estimate=estimate)
-    return outputs | ActionCaster(agent.policy.spec.action, next(iter(inputs.values())).device)(outputs)
+
+    @torch.no_grad()
+    def numeric_action(self, observation: Any, deterministic: bool, action_mask: Any, state: Any) -> Any:
+        """Like `act`, but with numbers where a table had texts, as an env takes them."""
+        inputs = self.read(observation, action_mask, state, batch=())
+        chosen = self._run(inputs, deterministic, state, estimate=False)
+        cast = ActionCaster(self.policy.spec.action)
+        return cast.one(cast({key: value.cpu().numpy() for key, value in chosen.items()}), 0)
+
+    def actions(self, observations: Any, deterministic: bool, action_mask: Any, state: Any) -> Any:
+        """See `RLModule.forward`."""
+        outputs = self._on_batch(observations, deterministic, action_mask, state, estimate=False)
+        return self.policy.spec.action.assemble(("action",), lambda key, _: outputs[key])
+
+    @torch.no_grad()
+    def predict(self, observations: Any, deterministic: bool, action_mask: Any, state: Any) -> TensorDict:
+        """See `RLModule.predict`."""
+        outputs = self._on_batch(observations, deterministic, action_mask, state, estimate=True)
+        return TensorDict(nest(outputs), [len(next(iter(outputs.values())))])
+
+    def infer(self, inputs: Fields, behaviour: Behaviour, *, estimate: bool) -> Fields:
+        """`action` and any states under `next`; if asked, also estimates, `probabilities` and extras."""
+        step, distribution, chosen = self.policy.decide(inputs, behaviour)
+        outputs = {key: value for key, value in chosen.items() if key[0] == "action"}
+        outputs |= {("next", *key): chosen[key] for key in (STATE, EXPLORATION) if key in chosen}
+        if estimate:
+            within_bounds = ActionCaster(self.policy.spec.action, next(iter(outputs.values())).device)(
+                outputs
+            )
+            action = nest({key: value.to(outputs[key].dtype) for key, value in within_bounds.items()})[
+                "action"
+            ]
+            outputs |= {key: chosen[key] for key in self.policy.extras}
+            outputs |= {(name,): value for name, value in self.estimates(step, action).items()}
+            if (chances := probabilities(distribution)) is not None:
+                outputs |= flatten(chances, ("probabilities",))
+        return outputs
+
+    def _run(self, inputs: Fields, deterministic: bool, state: Any, *, estimate: bool) -> Fields:
+        if (explorer := self.policy.explorer) and not deterministic:
+            rows = len(next(iter(inputs.values())))
+            kept = state if isinstance(state, dict) else {}
+            inputs[EXPLORATION] = kept.get("exploration", self.like.new_zeros(rows, explorer.state_size))
+        with Mode(self.owner if estimate else self.policy, training=False):
+            outputs = self.infer(inputs, "exploit" if deterministic else "explore", estimate=estimate)
+        noise, memory = outputs.pop(("next", *EXPLORATION), None), outputs.get(("next", *STATE))
+        if isinstance(state, dict):
+            state |= {
+                name: new.detach()
+                for name, new in (("memory", memory), ("exploration", noise))
+                if new is not None
+            }
+        return outputs
+
+    def _on_batch(self, given: Any, deterministic: bool, mask: Any, state: Any, *, estimate: bool) -> Fields:
+        space = self.policy.spec.observation
+        if isinstance(given, (list, tuple)) and len(given) == 1 and isinstance(given[0], Tensor):
+            given = given if space.kind == "Tuple" else given[0]  # From a `TensorDataset`.
+        if _is_step(given, space):
+            mask = given.get("action_mask", None) if mask is None else mask
+            state = given.get("state", None) if state is None else state
+            given = given["observation"]
+        given = _renested(given, space)
+        try:
+            batch = tuple(np.shape(pick(given, next(space.leaves(()))[1])))[:1] or (1,)
+        except (KeyError, IndexError, TypeError):
+            batch = (1,)  # The reader names what is missing.
+        if isinstance(given, (Tensor, np.ndarray)) and given.shape == space.shape != ():
+            raise ConfigError(
+                f"The observations have the shape {space.shape}, which is not a batch. For one, use act."
+            )
+        inputs = self.read(given, mask, state, batch=batch)
+        outputs = self._run(inputs, deterministic, state, estimate=estimate)
+        return outputs | ActionCaster(self.policy.spec.action, next(iter(inputs.values())).device)(outputs)
+
+    def read(self, observation: Any, mask: Any, state: Any, *, batch: tuple[int, ...]) -> Fields:
+        """The policy's `[rows, ...]` inputs, checked and on its device. An empty `batch` is one row."""
+        spec, size = self.policy.spec, self.policy.state_size
+        like = next(tensor for tensor in (*self.policy.parameters(), self.like) if tensor.is_floating_point())
+        if mask is not None and not spec.action_mask:
+            raise ConfigError("action_mask: this agent was trained without masks.")
+        layout, inputs = Layout(spec, floats=like.dtype), {}
+        observation = _numbered(observation, spec, ("observation",)) if spec.categories else observation
+        try:
+            values = Reader(layout, batch)(observation, {spec.action_mask or "": mask})
+        except Fault as fault:
+            raise fault.placed("", "The caller") from fault.__cause__
+        for key, (_, dtype) in layout.inputs().items():
+            value = (
+                values[key] if isinstance(values[key], Tensor) else torch.from_numpy(np.array(values[key]))
+            )
+            inputs[key] = (value if batch else value[None]).to(dtype).to(like.device)
+        if not torch.compiler.is_compiling():  # An export has no values to look at.
+            _check_values(inputs, spec)
+        if size:
+            if state is None:
+                raise ConfigError(
+                    "state: this agent has a memory or a state. Make `state = {}` at the start of each "
+                    "episode, and pass it to every call."
+                )
+            shape = (*(batch or (1,)), size)
+            memory = state.get("memory", like.new_zeros(shape)) if isinstance(state, dict) else state
+            inputs[STATE] = torch.as_tensor(memory).to(like.dtype).to(like.device)
+            if inputs[STATE].shape != shape:
+                raise ConfigError(
+                    f"state has the shape {tuple(inputs[STATE].shape)}, and these rows need {shape}."
+                )
+        return inputs
 
 
 def _is_step(given: Any, space: Space) -> bool:
@@ -133,41 +174,6 @@ def _renested(given: Any, space: Space) -> Any:
     if not (space.children and isinstance(given, TensorDict)):
         return given
     return {n: _renested(given[str(n)], part) for n, part in space.children if str(n) in given.keys()}  # noqa: SIM118
-
-
-def _read(agent: "RLModule", observation: Any, mask: Any, state: Any, *, batch: tuple[int, ...]) -> Fields:
-    """The policy's `[rows, ...]` inputs, checked and on its device. An empty `batch` is one observation."""
-    spec, size = agent.policy.spec, agent.policy.state_size
-    like = next(
-        tensor for tensor in (*agent.policy.parameters(), agent.lr.value) if tensor.is_floating_point()
-    )
-    if mask is not None and not spec.action_mask:
-        raise ConfigError("action_mask: this agent was trained without masks.")
-    layout, inputs = Layout(spec, floats=like.dtype), {}
-    observation = _numbered(observation, spec, ("observation",)) if spec.categories else observation
-    try:
-        values = Reader(layout, batch)(observation, {spec.action_mask or "": mask})
-    except Fault as fault:
-        raise fault.placed("", "The caller") from fault.__cause__
-    for key, (_, dtype) in layout.inputs().items():
-        value = values[key] if isinstance(values[key], Tensor) else torch.from_numpy(np.array(values[key]))
-        inputs[key] = (value if batch else value[None]).to(dtype).to(like.device)
-    if not torch.compiler.is_compiling():  # An export has no values to look at.
-        _check_values(inputs, spec)
-    if size:
-        if state is None:
-            raise ConfigError(
-                "state: this agent has a memory or a state. Make `state = {}` at the start of each episode, "
-                "and pass it to every call."
-            )
-        shape = (*(batch or (1,)), size)
-        memory = state.get("memory", like.new_zeros(shape)) if isinstance(state, dict) else state
-        inputs[STATE] = torch.as_tensor(memory).to(like.dtype).to(like.device)
-        if inputs[STATE].shape != shape:
-            raise ConfigError(
-                f"state has the shape {tuple(inputs[STATE].shape)}, and these rows need {shape}."
-            )
-    return inputs
 
 
 def _numbered(observation: Any, spec: EnvSpec, key: Key) -> Any:

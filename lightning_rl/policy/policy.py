@@ -18,21 +18,33 @@ from lightning_rl.specs import EnvSpec, Key
 
 Behaviour: TypeAlias = Literal["random", "explore", "exploit"]
 #: Keys that rows, steps or minibatches have already.
-_TAKEN = {
-    "observation",
-    "action",
-    "action_mask",
-    "next",
-    "state",
-    "exploration",
-    "valid",
-    "weight",
-    "restart",
-}
-_TAKEN |= {"steps", "discount", "features", "actor_state", "previous_action", "is_first"}
+_TAKEN = {"observation", "action", "action_mask", "next", "state", "exploration", "valid", "weight"}
+_TAKEN |= {"restart", "steps", "discount", "features", "actor_state", "previous_action", "is_first"}
 
 
-class Policy(nn.Module):
+class BasePolicy(nn.Module):
+    """What a collector needs of whatever acts in its envs.
+
+    Attributes:
+        spec: The spaces of the rows that it acts on.
+        state_size: The size of each env's `state`, which is stored with the rows.
+        exploration_size: The size of each env's `exploration` state, if there is one.
+    """
+
+    spec: EnvSpec
+    state_size: int
+    exploration_size: int | None = None
+
+    def stored(self, log_prob: bool = False) -> dict[Key, tuple[int, ...]]:
+        """The shapes of the floats that acting adds to each row, if asked with the action's `log_prob`."""
+        raise NotImplementedError
+
+    def forward(self, inputs: Fields, behaviour: Behaviour, log_prob: bool = False) -> Fields:
+        """Map `observation` and any mask and states to `action`, the next states and any extras."""
+        raise NotImplementedError
+
+
+class Policy(BasePolicy):
     """Raw observations to actions in the env's units. Workers and exports carry only this.
 
     Args:
@@ -68,13 +80,11 @@ class Policy(nn.Module):
             Scale(leaf) if leaf.is_box else CategoricalHead(leaf) for leaf in leaves.values()
         )
 
-    @property
-    def exploration_size(self) -> int | None:
-        """The size of the explorer's state, if there is an explorer."""
-        return self.explorer.state_size if self.explorer else None
+    def explore_with(self, explorer: Explorer) -> None:
+        """Let an explorer sample the actions."""
+        self.explorer, self.exploration_size = explorer, explorer.state_size
 
     def stored(self, log_prob: bool = False) -> dict[Key, tuple[int, ...]]:
-        """The shapes of the floats that acting adds to each row, if asked with the action's `log_prob`."""
         shapes = self.extras | ({STATE: (self.state_size,)} if self.state_size else {})
         if log_prob and self.is_stateful and BEHAVIOUR_LOG_PROB not in shapes:
             raise ConfigError(
@@ -95,19 +105,14 @@ class Policy(nn.Module):
         return memory, nest(fields)
 
     def forward(self, inputs: Fields, behaviour: Behaviour, log_prob: bool = False) -> Fields:
-        """Map `observation` and any mask and states to `action`, the next states and any extras."""
         _, distribution, outputs = self.decide(inputs, behaviour)
         if log_prob and not self.is_stateful:
             outputs[BEHAVIOUR_LOG_PROB] = distribution.log_prob(nest(outputs)["action"])
         return outputs
 
-    def decide(self, inputs: Fields, behaviour: Behaviour) -> tuple[Step, Any, Fields]:
-        """The step as networks read it, the actor's distribution if it made one, and `forward`'s result."""
-        step, outputs, distribution = nest(inputs), {}, None
-        if behaviour == "random":
-            outputs = self._random(next(iter(inputs.values())), inputs.get(MASK))
-            if not self.state_size:
-                return step, None, outputs
+    def read(self, inputs: Fields) -> tuple[Step, Tensor | None]:
+        """The step as the actor gets it, and the next state of any memory."""
+        step = nest(inputs)
         step["observation"] = self.normalizer(step)
         memory = inputs.get(STATE)
         if memory is not None and self.is_stateful:
@@ -115,6 +120,17 @@ class Policy(nn.Module):
             step |= known
         if self.trunk is not None:
             step["features"], memory = self.trunk(step, memory)
+        return step, memory
+
+    def decide(self, inputs: Fields, behaviour: Behaviour) -> tuple[Step, Any, Fields]:
+        """The step as networks read it, the actor's distribution if it made one, and `forward`'s result."""
+        outputs: Fields = {}
+        distribution = None
+        if behaviour == "random":
+            outputs = self._random(next(iter(inputs.values())), inputs.get(MASK))
+            if not self.state_size:
+                return nest(inputs), None, outputs
+        step, memory = self.read(inputs)
         if self.is_stateful:
             return step, None, self._decide_with_state(step, memory, behaviour, outputs)
         if behaviour == "exploit":

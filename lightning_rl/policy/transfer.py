@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from lightning_rl.core.fields import MASK, action_dtype, observation_dtype
 from lightning_rl.errors import ConfigError
-from lightning_rl.networks.builder import Actor
+from lightning_rl.networks.builder import HeadActor
 from lightning_rl.networks.heads import CategoricalHead, DeterministicHead, GaussianHead, TanhGaussianHead
 from lightning_rl.networks.modes import Mode
 from lightning_rl.networks.values import QNetwork
@@ -41,11 +41,11 @@ def copy_policy(old: Policy, new: Policy, *, spread: bool) -> list[str]:
         raise ConfigError("it does not normalise the same observations. Leave normalize_observations unset.")
     for key in (key for key in ours if key in theirs and theirs[key].mean.shape == ours[key].mean.shape):
         ours[key].load_state_dict(theirs[key].state_dict())
-    done = ["the observation normaliser"] * bool(new.normalizer.by_key)
+    done = ["the observation normaliser"] if new.normalizer.by_key else []
     if old.trunk or new.trunk:
         _load(new.trunk, old.trunk and old.trunk.state_dict())
         done.append("the shared encoder and any memory")
-    if isinstance(old.actor, Actor | QNetwork) and isinstance(new.actor, Actor | QNetwork):
+    if isinstance(old.actor, HeadActor | QNetwork) and isinstance(new.actor, HeadActor | QNetwork):
         done += _copy_actor(old, new, spread)
     else:
         _load(new.actor, old.actor.state_dict())
@@ -56,7 +56,7 @@ def copy_policy(old: Policy, new: Policy, *, spread: bool) -> list[str]:
 
 def _other_networks(detail: str) -> ConfigError:
     return ConfigError(
-        f"its networks are others: {detail}. Leave hidden, activation, network, encoders, actor_keys, "
+        f"its networks are others: {detail}. Leave hidden, activation, actor, network, encoders, actor_keys, "
         "share_encoder and memory unset, so that they are taken from the file."
     )
 
@@ -120,7 +120,7 @@ def _box_rows(before: Any, after: Any, rows: Tensor, spread: bool) -> tuple[Tens
         fixed = torch.zeros_like(mean)
         fixed[:, -1] = -1.0 if log_std is None else log_std
         mean = torch.cat([mean, rows[len(mean) :] if isinstance(before, TanhGaussianHead) else fixed])
-    return mean, ", with its actions now clipped at the new bounds" * is_moved
+    return mean, ", with its actions now clipped at the new bounds" if is_moved else ""
 
 
 def _discrete_rows(old: Policy, new: Policy, rows: Tensor) -> tuple[Tensor, str]:
@@ -134,7 +134,7 @@ def _discrete_rows(old: Policy, new: Policy, rows: Tensor) -> tuple[Tensor, str]
     wider[:, -1] -= _UNTRIED
     first = int(old.spec.action.low[0] - new.spec.action.low[0])
     wider[first : first + len(scores)] = scores
-    note = ", with the actions that it lacks ranked low" * (len(wider) > len(scores))
+    note = ", with the actions that it lacks ranked low" if len(wider) > len(scores) else ""
     return torch.cat([0 * wider[:1], wider]) if getattr(new.actor, "dueling", False) else wider, note
 
 

@@ -1,7 +1,7 @@
 """The steps that every chunk passes on its way to the buffer."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 from tensordict import TensorDict, TensorDictBase
@@ -10,6 +10,9 @@ from torch import Tensor
 from lightning_rl.core.fields import REWARD, Fields, flatten, to_tensordict
 from lightning_rl.core.names import Storable
 from lightning_rl.errors import ConfigError
+
+#: Maps an `[envs, time]` chunk to one of the same size.
+ChunkStep: TypeAlias = Callable[[TensorDict], TensorDict]
 
 
 class Postproc(Storable):
@@ -43,11 +46,10 @@ class ClipReward(Postproc):
 class Chain:
     """Runs the user's steps, checking what each returns, and then the agent's own."""
 
-    def __init__(
-        self,
-        users: Sequence[Callable[[TensorDict], TensorDict]],
-        agents: Sequence[Callable[[TensorDict], TensorDict]],
-    ) -> None:
+    #: Whether rows come out with the keys and shapes that they went in with, apart from what steps add.
+    keeps_layout = True
+
+    def __init__(self, users: Sequence[ChunkStep], agents: Sequence[ChunkStep]) -> None:
         self.users, self.agents = users, agents
         self._stateful: list[Any] = [step for step in (*users, *agents) if hasattr(step, "state_dict")]
         self._per_env = [step for step in self._stateful if isinstance(step, Postproc)]
@@ -66,8 +68,8 @@ class Chain:
             chunk = step(chunk)
         return flatten(chunk)
 
-    def lanes(self, envs: np.ndarray) -> np.ndarray:
-        """A value for each env, as one for each lane of the buffer."""
+    def buffer_envs(self, envs: np.ndarray) -> np.ndarray:
+        """A value for each env, as one for each of what the buffer takes for envs."""
         return envs
 
     def cut(self, envs: Tensor) -> None:

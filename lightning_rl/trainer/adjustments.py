@@ -10,12 +10,24 @@ from lightning.pytorch import LightningModule, Trainer, callbacks
 from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 
-from lightning_rl.checkpoint.io import AtomicCheckpointIO
+from lightning_rl.checkpoint import io
 from lightning_rl.pipeline.config import DataConfig
 from lightning_rl.trainer import earlier, private_lightning
 
 _NEED_NETWORKS = (callbacks.BaseFinetuning, callbacks.StochasticWeightAveraging, callbacks.WeightAveraging)
 _LOG_FILES = ("metrics.csv", "hparams.yaml", "config.yaml", "session.json")
+
+
+class AtomicCheckpointIO(TorchCheckpointIO):
+    """Writes a checkpoint whole or not at all, and loads it without running any code."""
+
+    def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
+        io.write(checkpoint, path, **storage_options or {})
+
+    def load_checkpoint(
+        self, path: Any, map_location: Any = None, weights_only: Any = None
+    ) -> dict[str, Any]:
+        return io.read(path)
 
 
 def equip(trainer: Trainer) -> None:
@@ -97,8 +109,7 @@ class Epochs:
     def most_steps(self) -> int | None:
         """How many batches the user's own `max_steps` and `max_epochs` allow, if they are set."""
         trainer = self._trainer
-        steps = [trainer.max_steps] * (trainer.max_steps >= 0)
-        steps += [trainer.max_epochs * self._settings.steps_per_epoch(trainer.world_size)] * (
-            not self._is_ours
-        )
+        steps = [trainer.max_steps] if trainer.max_steps >= 0 else []
+        if not self._is_ours:
+            steps.append(trainer.max_epochs * self._settings.steps_per_epoch(trainer.world_size))
         return min(steps, default=None)

@@ -1,27 +1,26 @@
 """The postproc steps that an agent adds after the user's."""
 
 import functools
-from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import cast
 
 from tensordict import TensorDict
-from torch import Tensor
+from torch import Tensor, nn
 
 from lightning_rl.core.fields import REWARD
 from lightning_rl.core.ranks import Ranks
+from lightning_rl.needs import Needs
 from lightning_rl.networks.modes import Mode
+from lightning_rl.postproc.chain import ChunkStep
 from lightning_rl.postproc.nstep import NStep
 from lightning_rl.postproc.returns import RunningReturn, real_rows
-
-if TYPE_CHECKING:
-    from lightning_rl.module import RLModule
+from lightning_rl.trainer.protocols import Agent
 
 
-def agent_steps(agent: "RLModule", ranks: Ranks) -> list[Callable[[TensorDict], TensorDict]]:
+def agent_steps(agent: Agent, needs: Needs, ranks: Ranks) -> list[ChunkStep]:
     """In order: observation statistics, extensions, reward statistics, and n-step rows or `annotate`."""
-    needs, extensions = agent.all_needs(), agent.extensions
+    extensions = agent.extensions
     theirs, rewards = extensions.postproc(ranks), extensions.rewards if extensions.having("reward") else None
-    steps: list[Callable[[TensorDict], TensorDict]] = []
+    steps: list[ChunkStep] = []
     if agent.policy.normalizer.by_key:
         steps.append(functools.partial(_observe, agent))
     if theirs or rewards:
@@ -42,16 +41,17 @@ def agent_steps(agent: "RLModule", ranks: Ranks) -> list[Callable[[TensorDict], 
     return [*steps, functools.partial(_annotate, agent)] if needs.on_policy else steps
 
 
-def _observe(agent: "RLModule", chunk: TensorDict) -> TensorDict:
+def _observe(agent: Agent, chunk: TensorDict) -> TensorDict:
     for key, moments in agent.policy.normalizer.by_key.items():
         moments.observe(real_rows(chunk, chunk[key]))
     return chunk
 
 
-def _to_device(agent: "RLModule", chunk: TensorDict) -> TensorDict:
-    return chunk if chunk[REWARD].device == agent.device else chunk.to(agent.device)
+def _to_device(agent: Agent, chunk: TensorDict) -> TensorDict:
+    device = agent.lr.value.device
+    return chunk if chunk[REWARD].device == device else chunk.to(device)
 
 
-def _annotate(agent: "RLModule", chunk: TensorDict) -> TensorDict:
-    with Mode(agent, training=False):
+def _annotate(agent: Agent, chunk: TensorDict) -> TensorDict:
+    with Mode(cast(nn.Module, agent), training=False):
         return agent.annotate(_to_device(agent, chunk))

@@ -37,5 +37,5 @@ def is_behind(path: str, sessions: Collection[str | None], frames: int) -> bool:
         checkpoint = io.read(path)
     except CheckpointError:
         return False
-    is_ours = checkpoint[SECTION].get("session") in sessions
+    is_ours = checkpoint[SECTION]["session"] in sessions
     return is_ours and bool(checkpoint["state_dict"]["_extra_state"]["frames"] <= frames)

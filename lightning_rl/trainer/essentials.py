@@ -7,13 +7,18 @@ from typing import Any, TypeVar
 Method = TypeVar("Method", bound=Callable[..., Any])
 
 
+def overrides(thing: object, base: type, name: str) -> bool:
+    """Whether a subclass or the instance itself has replaced a method of `base`."""
+    return getattr(getattr(thing, name), "__func__", None) is not getattr(base, name)
+
+
 def essential(method: Method) -> Method:
     """Mark a hook of a `KeepsEssentials`: if an override does not reach it, it runs after the override."""
 
     @functools.wraps(method)
     def hook(self: Any, *args: Any, **kwargs: Any) -> Any:
         result = method(self, *args, **kwargs)
-        self.__dict__.setdefault("_reached", set()).add(method.__name__)
+        self.__dict__.setdefault("_rl_reached", set()).add(method.__name__)
         return result
 
     hook.essential = hook  # type: ignore[attr-defined]
@@ -23,7 +28,7 @@ def essential(method: Method) -> Method:
 def _completed(override: Callable[..., Any], hook: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(override)
     def completed(self: Any, *args: Any, **kwargs: Any) -> Any:
-        reached = self.__dict__.setdefault("_reached", set())
+        reached = self.__dict__.setdefault("_rl_reached", set())
         reached.discard(hook.__name__)
         result = override(self, *args, **kwargs)
         if hook.__name__ not in reached:

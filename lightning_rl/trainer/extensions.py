@@ -3,8 +3,8 @@
 import dataclasses
 import functools
 import re
-from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, cast
 
 import numpy as np
 from tensordict import TensorDict, TensorDictBase
@@ -20,17 +20,17 @@ from lightning_rl.needs import Criterion, Needs
 from lightning_rl.networks.builder import Networks
 from lightning_rl.networks.modes import Mode
 from lightning_rl.policy.policy import Policy
-from lightning_rl.trainer.gradient_hooks import overrides
+from lightning_rl.trainer.essentials import overrides
 from lightning_rl.update.objective import Objective
-
-if TYPE_CHECKING:
-    from lightning_rl.module import RLModule
 
 
 class Extensions(nn.ModuleList):
     """An agent's extensions, in the user's order."""
 
-    def join(self, agent: "RLModule", given: Sequence[names.Component]) -> None:
+    def __iter__(self) -> Iterator[Extension]:
+        return cast(Iterator[Extension], super().__iter__())
+
+    def join(self, agent: object, given: Sequence[names.Component]) -> None:
         """Make the extensions that the user has asked for, and give them their agent."""
         if not names.is_list(given):
             raise ConfigError(f"extensions must be a list, got {given!r}.")
@@ -46,7 +46,7 @@ class Extensions(nn.ModuleList):
             vars(part)["agent"] = agent  # As an attribute, it would become a submodule of its own submodule.
             self.append(part)
 
-    def having(self, hook: str) -> list[Any]:
+    def having(self, hook: str) -> list[Extension]:
         """Those that override a hook."""
         return [part for part in self if overrides(part, Extension, hook)]
 
@@ -63,7 +63,6 @@ class Extensions(nn.ModuleList):
 
     def check_offline(self) -> None:
         """Refuse those that cannot work without collecting."""
-        part: Any
         for part in self:
             if part.needs_env:
                 raise part.refusal("needs an agent that acts in the env. Set offline=False")
@@ -78,26 +77,23 @@ class Extensions(nn.ModuleList):
                     raise part.refusal(
                         "samples the actions, and so does another extension or the actor itself"
                     )
-                policy.explorer = explorer
+                policy.explore_with(explorer)
 
     def add_objectives(self, objectives: Sequence[Objective], *, for_team: bool) -> list[Objective]:
         """The objectives with what the extensions of one kind add to them."""
         for part in (part for part in self.having("objectives") if part.for_team == for_team):
             objectives = _returned(part, "objectives", part.objectives(list(objectives)), Sequence)
-        if not (parts := [part for part in self.having("after_step") if part.for_team == for_team]):
-            return list(objectives)
-        return [
-            dataclasses.replace(o, after_step=functools.partial(_after_step, o, parts)) for o in objectives
-        ]
+        parts = [part for part in self.having("after_step") if part.for_team == for_team]
+        return [o.then(*(functools.partial(part.after_step, o.name) for part in parts)) for o in objectives]
 
     def postproc(self, ranks: Ranks) -> list[Callable[[TensorDict], TensorDict]]:
         """The steps that see each chunk."""
-        steps = []
-        part: Any
+        steps: list[Callable[[TensorDict], TensorDict]] = []
         for part in self:
             part.ranks = ranks
             steps += part.postproc()
-            steps += [functools.partial(_on_chunk, part)] * overrides(part, Extension, "on_chunk")
+            if overrides(part, Extension, "on_chunk"):
+                steps.append(functools.partial(_on_chunk, part))
         return steps
 
     def rewards(self, batch: TensorDict) -> Tensor:
@@ -113,10 +109,10 @@ class Extensions(nn.ModuleList):
             rows[REWARD] = reward.to(like.dtype)
         return rows[REWARD].view(like.shape)
 
-    def minibatch_transform(self) -> Callable[[TensorDict], TensorDict] | None:
+    def minibatch_transform(self, needs: Needs) -> Callable[[TensorDict], TensorDict] | None:
         """What changes each minibatch, if anything does."""
         rewarding, parts = self.having("reward"), self.having("on_minibatch")
-        relabels = bool(rewarding) and not rewarding[0].agent.all_needs().on_policy
+        relabels = bool(rewarding) and not needs.on_policy
 
         def transform(batch: TensorDict) -> TensorDict:
             if relabels:
@@ -159,12 +155,3 @@ def _returned(part: Extension, hook: str, value: Any, kind: type) -> Any:
 def _on_chunk(part: Extension, chunk: TensorDict) -> TensorDict:
     with Mode(part, training=False):
         return _returned(part, "on_chunk", part.on_chunk(chunk), TensorDictBase)
-
-
-def _after_step(objective: Objective, parts: Sequence[Extension]) -> None:
-    if objective.after_step:
-        Accesses.enter(objective.after_step)
-        objective.after_step()
-    for part in parts:
-        Accesses.enter(part.after_step)
-        part.after_step(objective.name)

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
 from lightning.pytorch import Callback, LightningModule
 from torch import Tensor
 from torch.optim import Optimizer
@@ -12,14 +11,12 @@ from lightning_rl.compiler.graph import Graph
 from lightning_rl.core import private_torch
 from lightning_rl.errors import ConfigError
 from lightning_rl.trainer import private_lightning
+from lightning_rl.trainer.backend import take_gradients
+from lightning_rl.trainer.essentials import overrides
+from lightning_rl.update.backend import GradientBackend
 
 _SHARED = ("on_before_backward", "on_after_backward", "on_before_optimizer_step", "on_before_zero_grad")
 _MODULES = ("backward", "configure_gradient_clipping", "optimizer_step", "optimizer_zero_grad")
-
-
-def overrides(thing: object, base: type, name: str) -> bool:
-    """Whether a subclass or the instance itself has replaced a method of `base`."""
-    return getattr(getattr(thing, name), "__func__", None) is not getattr(base, name)
 
 
 class LightningHooks:
@@ -27,14 +24,23 @@ class LightningHooks:
 
     Args:
         agent: An agent that is being fitted.
+        backend: Does what the agent's own hooks do not replace.
         undisturbed: Whether the optimizers are still as the fast Adam step knows them.
     """
 
-    def __init__(self, agent: LightningModule, undisturbed: Callable[[], bool]) -> None:
-        self._agent, self._undisturbed = agent, undisturbed
+    def __init__(
+        self, agent: LightningModule, backend: GradientBackend, undisturbed: Callable[[], bool]
+    ) -> None:
+        self._agent, self._backend, self._undisturbed = agent, backend, undisturbed
         trainer: Any = agent.trainer
         self._trainer = trainer
         self._own = {name for name in _SHARED + _MODULES if overrides(agent, LightningModule, name)}
+        for hook, stage in (("backward", "backward"), ("optimizer_step", "step")):
+            if hook in self._own and backend.replaces(stage):
+                raise ConfigError(
+                    f"gradient_backend: {type(backend).__name__} has its own {stage}, and "
+                    f"{type(agent).__name__} overrides {hook}. Keep only one."
+                )
         callbacks = trainer.callbacks
         self._theirs = {name for name in _SHARED if any(overrides(c, Callback, name) for c in callbacks)}
         self.needs_backward = not {"backward", "on_before_backward"}.isdisjoint(self._own | self._theirs)
@@ -52,13 +58,14 @@ class LightningHooks:
 
     def backward(self, loss: Tensor, parameters: Sequence[Tensor]) -> Sequence[Tensor]:
         self._call("on_before_backward", loss)
-        if "backward" in self._own:
-            self._call("backward", loss)
-        else:
+        if self._backend.replaces("backward"):
+            return self._backend.backward(loss, parameters)
+        if "backward" not in self._own:
             loss.backward(inputs=list(parameters))
-        gradients = [torch.zeros_like(p) if p.grad is None else p.grad for p in parameters]
-        for parameter in self._agent.parameters() if "backward" in self._own else parameters:
-            parameter.grad = None
+            return take_gradients(parameters)
+        self._call("backward", loss)
+        gradients = take_gradients(parameters)
+        self._agent.zero_grad()  # It may have reached the parameters of other objectives.
         return gradients
 
     def after_backward(self) -> None:
@@ -74,7 +81,7 @@ class LightningHooks:
         elif fast and self._undisturbed():
             fast()
         else:
-            optimizer.step()
+            self._backend.step(optimizer)
 
     def zero_grad(self, optimizer: Optimizer) -> None:
         self._call("on_before_zero_grad", optimizer)

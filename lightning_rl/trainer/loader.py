@@ -8,7 +8,7 @@ import torch
 
 
 class CycleLoader:
-    """A data loader whose batches are only a cue: the work happens inside the step.
+    """A data loader whose batches are empty: the work happens inside the step.
 
     It has a length, or Lightning would read ahead, and a state, or Lightning would warn on resuming.
     """

@@ -3,63 +3,45 @@
 import dataclasses
 import operator
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor
 from torch.optim import Optimizer
 
+from lightning_rl.checkpoint.migrations import outline_by_order
 from lightning_rl.compiler.graph import Graph
 from lightning_rl.compiler.tracing import Snapshot
 from lightning_rl.core import private_torch
 from lightning_rl.errors import ConfigError
 from lightning_rl.trainer import private_lightning
+from lightning_rl.trainer.agent import AgentInternals
 from lightning_rl.trainer.gradient_hooks import LightningHooks
 from lightning_rl.trainer.rates import Rates
 from lightning_rl.trainer.schedulers import Schedulers
-from lightning_rl.update import optimizer_state as saving
+from lightning_rl.update import optimizer_state
 from lightning_rl.update.engine import Engine
-from lightning_rl.update.matching import match, parameters_of
+from lightning_rl.update.matching import parameters_of
 from lightning_rl.update.objective import Objective
-from lightning_rl.update.step import ObjectiveStep, UpdateContext
-
-if TYPE_CHECKING:
-    from lightning_rl.module import RLModule
+from lightning_rl.update.step import UpdateContext
 
 _REQUIRES_GRAD = operator.attrgetter("requires_grad")
-
-
-def arrange(
-    engine: Engine,
-    agent: "RLModule",
-    objectives: Sequence[Objective],
-    optimizers: Sequence[Optimizer],
-    context: UpdateContext,
-) -> Engine:
-    """Make an engine update an agent, which must be on its device already."""
-    pairs = zip(objectives, match(objectives, optimizers), strict=True)
-    engine.arrange(
-        [ObjectiveStep(objective, shares, context) for objective, shares in pairs],
-        agent.followers(),
-        (agent.role_team or agent.extensions).minibatch_transform(),
-    )
-    return engine
 
 
 class Optimization:
     """Made as soon as `configure_optimizers` has run, and started with training.
 
     Between batches and in hooks, the user's code may freeze, thaw or replace parameters, and change groups
-    or state. `catch_up` notices that, and arranges the engine anew.
+    or state. `catch_up` sees that, and arranges the engine anew.
     """
 
-    def __init__(self, agent: "RLModule") -> None:
-        self._agent = agent
-        self._trainer: Any = agent.trainer
+    def __init__(self, agent: AgentInternals) -> None:
+        self._agent, self._module = agent, agent.module
+        self._trainer: Any = agent.module.trainer
         self.engine = Engine(compile=agent.compiled)
-        self.rates = Rates(agent, self._trainer.optimizers)
-        self._configured = [saving.settings_of(optimizer) for optimizer in self._trainer.optimizers]
-        self._offered = {parameter for parameter in agent.parameters() if parameter.requires_grad}
+        self.rates = Rates(agent.agent, agent.optimizer_config, self._trainer.optimizers)
+        self._configured = [optimizer_state.settings_of(optimizer) for optimizer in self._trainer.optimizers]
+        self._offered = {parameter for parameter in agent.module.parameters() if parameter.requires_grad}
         self._warned: set[str] = set()
 
     def align(self, checkpoint: dict[str, Any], saved: dict[str, Any] | None) -> None:
@@ -73,11 +55,21 @@ class Optimization:
         restored = self._trainer.lr_scheduler_configs[: len(checkpoint["lr_schedulers"])]
         for index, (optimizer, state) in enumerate(zip(optimizers, states, strict=False)):
             scheduled = any(config.scheduler.optimizer is optimizer for config in restored)
-            before = saved["optimizers"][index] if saved else None
             configured = self._configured[index]
-            states[index] = saving.align(
-                self._agent, optimizer, configured, state, before, scheduled=scheduled
+            before = saved["optimizers"][index] if saved else self._outline_by_order(optimizer, state)
+            states[index] = optimizer_state.align(
+                self._module, optimizer, configured, state, before, scheduled=scheduled
             )
+
+    def _outline_by_order(self, optimizer: Optimizer, state: dict[str, Any]) -> dict[str, Any]:
+        outline, names = (
+            optimizer_state.outline(self._module, optimizer, []),
+            {p: n for n, p in self._module.named_parameters()},
+        )
+        for objective in self._agent.agent.all_objectives():
+            if objective.name == getattr(optimizer, "objective_name", None):
+                outline["parameters"] = [names.get(parameter) for parameter in objective.parameters()]
+        return outline_by_order(outline, optimizer.param_groups[0].keys(), state)
 
     def start(self, context: UpdateContext, saved: dict[str, Any] | None) -> None:
         """Get ready to update, as the run whose `state_dict` is `saved` would have gone on."""
@@ -126,7 +118,7 @@ class Optimization:
             *map(private_torch.gradient_hooks, self._trained),
         ]
         return [
-            self._agent.max_grad_norm,
+            self._agent.agent.max_grad_norm,
             id(trainer.callbacks),
             *groups,
             *map(_REQUIRES_GRAD, held),
@@ -134,17 +126,19 @@ class Optimization:
         ]
 
     def _arrange(self) -> None:
-        agent, optimizers = self._agent, self._trainer.optimizers
-        objectives = agent.all_objectives()
-        self._adopt(objectives)
-        hooks = LightningHooks(agent, self._undisturbed)
+        agent, optimizers, plan = self._module, self._trainer.optimizers, self._agent.update_plan()
+        self._adopt([part for objective in plan.objectives for part in objective.divided()])
+        hooks = LightningHooks(agent, self._context.backend, self._undisturbed)
         self._hooked = bool(hooks)
-        context = dataclasses.replace(self._context, max_grad_norm=agent.max_grad_norm, hooks=hooks or None)
-        steps = arrange(self.engine, agent, objectives, optimizers, context).steps
+        limit = self._agent.agent.max_grad_norm
+        self.engine.arrange(
+            plan, optimizers, dataclasses.replace(self._context, max_grad_norm=limit, hooks=hooks or None)
+        )
+        steps = self.engine.steps
         self._adams = list({adam: None for d in steps for share in d.shares for adam in share.adams})
         self._parameters = list(agent.parameters())
         self._trained = list({parameter: None for step in steps for parameter in step.parameters})
-        self._warn_of_idle(objectives)
+        self._warn_of_idle(plan.objectives)
         watched = [table for module in agent.modules() for table in private_torch.members(module) if table]
         watched += [optimizers, self._trainer.callbacks]
         for optimizer in optimizers:
@@ -163,16 +157,16 @@ class Optimization:
         for objective in objectives:
             for optimizer in (o for o in optimizers if getattr(o, "objective_name", None) == objective.name):
                 for parameter in (p for p in objective.parameters() if p not in known):
-                    agent.optimizer_config.group_for(agent, objective, optimizer, parameter)["params"].append(
-                        parameter
-                    )
+                    agent.optimizer_config.group_for(objective, agent.parts(), optimizer, parameter)[
+                        "params"
+                    ].append(parameter)
                     self._offered.add(parameter)
 
     def _warn_of_idle(self, objectives: Sequence[Objective]) -> None:
         asked = {parameter for objective in objectives for parameter in objective.parameters()}
         held = {parameter for optimizer in self._trainer.optimizers for parameter in parameters_of(optimizer)}
         for idle, why in ((asked - held, "no optimizer holds"), (held - asked, "no objective trains")):
-            named = self._agent.named_parameters()
+            named = self._module.named_parameters()
             names = [name for name, p in named if p in idle and p.requires_grad and name not in self._warned]
             if names:
                 more = f" and {len(names) - 1} more" if len(names) > 1 else ""
@@ -181,7 +175,7 @@ class Optimization:
 
     def _switchable(self) -> dict[str, tuple[dict[str, Any], dict[str, bool]]]:
         """By the name of a switch: the things that have it, and how each is set."""
-        parameters, modules = dict(self._agent.named_parameters()), dict(self._agent.named_modules())
+        parameters, modules = dict(self._module.named_parameters()), dict(self._module.named_modules())
         return {
             "requires_grad": (parameters, {name: p.requires_grad for name, p in parameters.items()}),
             "training": (modules, private_lightning.training_modes(self._trainer)),
@@ -201,5 +195,7 @@ class Optimization:
         """What Lightning does not save, for `align` and `start`."""
         optimizers = self._trainer.optimizers
         configured = [*self._configured, *[[]] * len(optimizers)]
-        outlines = [saving.outline(self._agent, *pair) for pair in zip(optimizers, configured, strict=False)]
+        outlines = [
+            optimizer_state.outline(self._module, *pair) for pair in zip(optimizers, configured, strict=False)
+        ]
         return {"optimizers": outlines, "schedulers": self.schedulers.state_dict()} | self._switched()

@@ -114,6 +114,15 @@ def replacing(owner: object, method: str, replacement: Callable[..., Any]) -> It
         delattr(owner, method)
 
 
+@contextlib.contextmanager
+def without_gradient_hooks(trainer: Trainer) -> Iterator[None]:
+    """Keep the precision plugin from calling the user's hooks, which the update calls by itself."""
+    with contextlib.ExitStack() as undo:
+        for method in ("pre_backward", "post_backward", "_after_closure"):
+            undo.enter_context(replacing(trainer.precision_plugin, method, lambda first, *_: first))
+        yield
+
+
 def strategy_timeout(trainer: Trainer) -> datetime.timedelta | None:
     """How long the strategy's collectives wait."""
     return getattr(trainer.strategy, "_timeout", None)

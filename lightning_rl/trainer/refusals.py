@@ -6,6 +6,8 @@ from lightning.pytorch import Trainer, callbacks, strategies
 
 from lightning_rl.errors import ConfigError
 from lightning_rl.trainer import private_lightning
+from lightning_rl.trainer.backend import StrategyBackend
+from lightning_rl.update.backend import GradientBackend
 
 _PRECISIONS = ("32-true", "64-true", "bf16-mixed", "16-mixed")
 _CALLBACKS: dict[type, str] = {
@@ -57,6 +59,14 @@ def check_trainer(trainer: Trainer) -> None:
     if private_lightning.has_comm_hook(trainer):
         raise ConfigError(
             "ddp_comm_hook does not apply, since each objective's gradient is one plain all-reduce."
+        )
+
+
+def check_backend(backend: GradientBackend, *, scales: bool) -> None:
+    """Refuse float16 where the strategy would scale a loss that we have scaled."""
+    if scales and isinstance(backend, StrategyBackend):
+        raise ConfigError(
+            "gradient_backend: StrategyBackend cannot scale losses for 16-mixed. Use bf16-mixed."
         )
 
 

@@ -1,6 +1,5 @@
 """Handing metrics to Lightning's loggers, callbacks and progress bar, with frames as x."""
 
-import collections
 import os
 import time
 import weakref
@@ -49,29 +48,26 @@ class Reporter:
 
     Attributes:
         frames: The frame count of the last row.
-        seconds: Where the time since then has gone.
     """
 
     def __init__(self, trainer: Trainer, frames: int, updates: int, elapsed: float) -> None:
         self._trainer, self.frames, self._updates = trainer, frames, updates
         self._time = time.perf_counter()
         self._origin = self._time - elapsed
-        self.seconds: dict[str, float] = collections.defaultdict(float)
 
     @property
     def elapsed(self) -> float:
         """The seconds that the run has taken, before any resume too."""
         return time.perf_counter() - self._origin
 
-    def report(self, metrics: dict[str, float], frames: int, updates: int) -> None:
-        """Log `metrics` and the rates since the last row."""
+    def report(self, metrics: dict[str, float], seconds: dict[str, float], frames: int, updates: int) -> None:
+        """Log `metrics`, the rates since the last row, and where its `seconds` have gone."""
         trainer, now = self._trainer, time.perf_counter()
         span, new_frames = now - self._time, frames - self.frames
-        metrics = metrics | {f"time/{name}": spent / span for name, spent in self.seconds.items()}
+        metrics = metrics | {f"time/{name}": spent / span for name, spent in seconds.items()}
         metrics["time/fps"], metrics["time/elapsed"] = new_frames / span, self.elapsed
         metrics["train/updates_per_frame"] = (updates - self._updates) * trainer.world_size / new_frames
         self._time, self.frames, self._updates = now, frames, updates
-        self.seconds.clear()
         for logger in trainer.loggers:
             logger.log_metrics(metrics, step=frames)
             logger.save()

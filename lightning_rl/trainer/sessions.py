@@ -19,13 +19,13 @@ from lightning_rl.trainer import earlier, private_lightning
 def lock_checkpoints(
     trainer: Trainer, resources: contextlib.ExitStack, parent: str | None, frames: int
 ) -> None:
-    """Claim, until `resources` closes, the files that this fit is known to write. Every rank calls this.
+    """Lock, until `resources` closes, the files that this fit is known to write. Every rank calls this.
 
     Files that are there already are set aside, unless this fit goes on from them.
 
     Args:
         trainer: Has the savers.
-        resources: Will drop the claims.
+        resources: Will drop the locks.
         parent: The session that wrote the checkpoint which this fit resumes, if any.
         frames: Up to which frame that checkpoint holds the whole run.
     """

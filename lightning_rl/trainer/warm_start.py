@@ -1,19 +1,19 @@
 """`init_from`: a new run that starts from a checkpoint's policy."""
 
 import os
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Mapping
+from typing import Any, cast
 
 import torch
 from lightning.pytorch.utilities import rank_zero_info
+from torch import nn
 
-from lightning_rl.checkpoint.arguments import parameters
+from lightning_rl.checkpoint.arguments import KINDS, parameters
 from lightning_rl.core import names
 from lightning_rl.errors import ConfigError, RLError
 from lightning_rl.networks.target import Target
 from lightning_rl.policy.transfer import copy_policy
-
-if TYPE_CHECKING:
-    from lightning_rl.module import RLModule
+from lightning_rl.trainer.protocols import Agent
 
 
 class WarmStart:
@@ -24,30 +24,35 @@ class WarmStart:
 
     Args:
         path: The checkpoint.
-        base: `RLModule`.
+        load: Loads any agent from a checkpoint.
     """
 
-    def __init__(self, path: Any, base: type["RLModule"]) -> None:
+    def __init__(self, path: Any, load: Callable[..., Agent]) -> None:
         if not isinstance(path, (str, os.PathLike)):
             raise ConfigError(f"init_from must be the path of a checkpoint, got a {type(path).__name__}.")
         self._path = os.fspath(path)
         self._taken: dict[str, Any] = {}
         try:
-            self.source = base.load_from_checkpoint(path)
+            self.source = load(path)
         except RLError as error:
             raise ConfigError(f"init_from: {error}") from error
 
-    def default(self, agent: "RLModule", name: str, value: Any, default: Any) -> Any:
+    def default(self, agent: Agent, name: str, value: Any, default: Any) -> Any:
         """See `RLModule.warm_default`."""
-        if name not in parameters(type(agent)) or agent.sets(name) or not agent.is_default(name, value):
+        if (
+            name not in parameters(type(agent))
+            or agent.sets(name)
+            or not names.is_default(type(agent), name, value)
+        ):
             return value
-        if not agent.is_default(name, default):
+        if not names.is_default(type(agent), name, default):
             agent.arguments[name] = self._taken[name] = names.describe(default)
         return default
 
-    def shape(self, agent: "RLModule", own: dict[str, Any]) -> dict[str, Any]:
+    def shape(self, agent: Agent, own: dict[str, Any]) -> dict[str, Any]:
         """The arguments that shape a policy, with the source's in place of those that are unset."""
-        theirs = self.source.policy_arguments
+        theirs = dict(self.source.policy_arguments)
+        theirs["actor"] = names.revive("actor", names.describe(theirs["actor"]), KINDS)  # One of its own.
         shape = {name: self.default(agent, name, value, theirs[name]) for name, value in own.items()}
         # A log's numbers are floats where the env's may be integers.
         boxes = [key for key, leaf in self.source.policy.spec.observations.items() if leaf.is_box]
@@ -58,38 +63,31 @@ class WarmStart:
         return shape
 
     @torch.no_grad()
-    def apply(self, agent: "RLModule") -> None:
-        """Copy the policy and the normalisers into networks that were just built."""
-        source = self.source.to(next(agent.policy.parameters()).dtype)
+    def apply(self, theirs: Mapping[str, Agent], ours: Mapping[str, Agent]) -> None:
+        """Copy policies and normalisers from the source's members into those of a newly built agent."""
+        agent, source = next(iter(ours.values())), cast(nn.Module, self.source)
+        source.to(next(agent.policy.parameters()).dtype)
         try:
-            done = [part for pair in _pairs(source, agent) for part in _copy(*pair)]
+            done = [part for name, member in ours.items() for part in _copy(_start_of(name, theirs), member)]
         except ConfigError as error:
-            agent.spec = None
             raise ConfigError(f"init_from: {self._path} cannot start this agent, since {error}") from error
         for target in (module for module in agent.own_modules() if isinstance(module, Target)):
             target.network.load_state_dict(target.source.state_dict())
         taken = ", ".join(f"{name}={names.plain(value)}" for name, value in self._taken.items())
         rank_zero_info(
             f"init_from: copied {'; '.join(dict.fromkeys(done))} from {type(source).__name__} in "
-            f"{self._path}. All else is new.{f' It also sets {taken}.' * bool(taken)}"
+            f"{self._path}. All else is new.{f' It also sets {taken}.' if taken else ''}"
         )
 
 
-def _pairs(source: "RLModule", agent: "RLModule") -> list[tuple["RLModule", "RLModule"]]:
-    """Each role starts from the source's role of its name, or from the only one."""
-    if len(source.role_agents) == 1:
-        return [(source, member) for member in agent.role_agents]
-    assert source.role_team
-    theirs, ours = (
-        source.role_team.members,
-        agent.role_team.members if agent.role_team else {"a single agent": agent},
-    )
-    for role in (role for role in ours if role not in theirs):
-        raise ConfigError(f"its roles are {', '.join(theirs)}, and not {role}.")
-    return [(theirs[role], member) for role, member in ours.items()]
+def _start_of(name: str, theirs: Mapping[str, Agent]) -> Agent:
+    """A member starts from the source's member of its name, or from the only one."""
+    if len(theirs) > 1 and name not in theirs:
+        raise ConfigError(f"its roles are {', '.join(theirs)}, and not {name or 'a single agent'}.")
+    return theirs.get(name, next(iter(theirs.values())))
 
 
-def _copy(source: "RLModule", agent: "RLModule") -> list[str]:
+def _copy(source: Agent, agent: Agent) -> list[str]:
     # A clone's spread is its log's, which is mostly too narrow for an agent that must explore.
     is_given = "log_std" in parameters(type(agent)) and agent.sets("log_std")
     spread = source.on_policy == agent.on_policy and not is_given

@@ -1,6 +1,7 @@
 """Runs an agent's objectives on minibatches, eagerly or as compiled graphs."""
 
 import collections
+import dataclasses
 import functools
 import itertools
 import math
@@ -10,12 +11,30 @@ from typing import Any
 import torch
 from tensordict import TensorDict
 from torch import Tensor
+from torch.optim import Optimizer
 
 from lightning_rl.compiler.graph import Graph
 from lightning_rl.core.fields import Fields, flatten, to_tensordict
 from lightning_rl.errors import RunError
 from lightning_rl.networks.target import TargetUpdater
-from lightning_rl.update.step import HALT, TD_ERROR, ObjectiveStep, Stage
+from lightning_rl.update.matching import match
+from lightning_rl.update.objective import Objective
+from lightning_rl.update.step import HALT, TD_ERROR, ObjectiveStep, Stage, UpdateContext
+
+
+@dataclasses.dataclass(frozen=True)
+class UpdatePlan:
+    """What one update consists of.
+
+    Attributes:
+        objectives: In the order in which they run.
+        target_updaters: Each is called after every `every` updates.
+        transform: Changes each raw minibatch, once for all objectives.
+    """
+
+    objectives: Sequence[Objective]
+    target_updaters: Sequence[TargetUpdater]
+    transform: Callable[[TensorDict], TensorDict] | None
 
 
 class Engine:
@@ -38,24 +57,17 @@ class Engine:
         self._names: dict[str, list[str]] = {}
         self._sums: dict[str, tuple[float, int]] = {}
 
-    def arrange(
-        self,
-        steps: Sequence[ObjectiveStep],
-        followers: Sequence[TargetUpdater],
-        transform: Callable[[TensorDict], TensorDict] | None = None,
-    ) -> None:
-        """From now on run these: a step for each objective, and an updater for each target network.
-
-        `transform` changes each raw minibatch, once for all objectives.
-        """
-        self._first = [Stage(functools.partial(_transform, transform))] if transform else []
-        self.steps = steps
-        periods = {step.objective.every for step in steps}
+    def arrange(self, plan: UpdatePlan, optimizers: Sequence[Optimizer], context: UpdateContext) -> None:
+        """From now on follow this plan. Its networks must be on their device already."""
+        self._first = [Stage(functools.partial(_transform, plan.transform))] if plan.transform else []
+        matched = match(plan.objectives, optimizers, fuse=not context.backend.replaces("step"))
+        self.steps = [ObjectiveStep(*pair, context) for pair in zip(plan.objectives, matched, strict=True)]
+        periods = {objective.every for objective in plan.objectives}
         # A target with a period of its own would double the graphs for a rare copy.
-        self._in_step = [follower for follower in followers if follower.every in periods]
-        self._apart = [follower for follower in followers if follower.every not in periods]
+        self._in_step = [updater for updater in plan.target_updaters if updater.every in periods]
+        self._apart = [updater for updater in plan.target_updaters if updater.every not in periods]
         self._periods = sorted(periods)
-        self._programs: dict[Any, list[Callable[[Fields], Fields]]] = {}
+        self._programs: dict[tuple[int, ...], list[Callable[[Fields], Fields]]] = {}
 
     @torch.no_grad()
     def update(self, batch: Fields) -> Tensor | None:
@@ -67,9 +79,9 @@ class Engine:
         work = dict(batch)
         for segment in self._programs[due]:
             work = segment(work)
-        for follower in self._apart:
-            if self.updates % follower.every == 0:
-                follower()
+        for updater in self._apart:
+            if self.updates % updater.every == 0:
+                updater()
         for step in self.steps:
             if step.key in work:
                 self._recent[step.objective.name].append(work[step.key])
@@ -108,10 +120,9 @@ class Engine:
 
     def _program(self, due: tuple[int, ...]) -> list[Callable[[Fields], Fields]]:
         steps = [step for step in self.steps if step.objective.every in due]
-        stages = self._first * bool(steps) + [
-            stage for step in steps for stage in step.stages(tracing=self.compile)
-        ]
-        stages += [Stage(functools.partial(_follow, f)) for f in self._in_step if f.every in due]
+        stages = [stage for step in steps for stage in step.stages(tracing=self.compile)]
+        stages = [*self._first, *stages] if steps else []
+        stages += [Stage(functools.partial(_move, u)) for u in self._in_step if u.every in due]
         program: list[Callable[[Fields], Fields]] = []
         for in_graph, group in itertools.groupby(stages, lambda s: self.compile and s.traceable):
             segment = functools.partial(_run, list(group))
@@ -123,8 +134,8 @@ def _transform(function: Callable[[TensorDict], TensorDict], work: Fields) -> No
     work.update(flatten(function(to_tensordict(work))))
 
 
-def _follow(follower: TargetUpdater, _: Fields) -> None:
-    follower()
+def _move(updater: TargetUpdater, _: Fields) -> None:
+    updater()
 
 
 def _run(stages: list[Stage], work: Fields) -> Fields:

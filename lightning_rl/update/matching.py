@@ -31,10 +31,13 @@ def parameters_of(optimizer: Optimizer) -> list[Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
-def match(objectives: Sequence[Objective], optimizers: Sequence[Optimizer]) -> list[list[Share]]:
+def match(
+    objectives: Sequence[Objective], optimizers: Sequence[Optimizer], *, fuse: bool
+) -> list[list[Share]]:
     """Each objective's shares. Parameters are matched by identity, and those without an optimizer left out.
 
-    A parameter may be in several optimizers if there is one for each objective, in their order.
+    A parameter may be in several optimizers if there is one for each objective, in their order. With `fuse`,
+    our own step stands in for Adam's.
     """
     holders = collections.defaultdict(list)
     for optimizer in optimizers:
@@ -58,7 +61,7 @@ def match(objectives: Sequence[Objective], optimizers: Sequence[Optimizer]) -> l
             for optimizer in filter(None, found):
                 shares.setdefault(optimizer, Share(optimizer, [])).parameters.append(parameter)
         matched.append(list(shares.values()))
-    for optimizer in filter(is_plain_adam, optimizers):
+    for optimizer in filter(is_plain_adam, optimizers if fuse else ()):
         _add_adams(
             optimizer, [share for shares in matched for share in shares if share.optimizer is optimizer]
         )

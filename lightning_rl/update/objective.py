@@ -17,6 +17,20 @@ Loss: TypeAlias = tuple[Tensor, Metrics]
 """What a loss returns: a scalar to minimise, and named metrics."""
 
 
+@dataclasses.dataclass(frozen=True)
+class ParameterGroup:
+    """Some of an objective's parameters, with an optimizer and a clipping limit of their own.
+
+    What is unset is as for the rest of the objective.
+    """
+
+    name: str
+    parameters: Sequence[nn.Parameter]
+    lr: Scheduled | Schedule | None = None
+    optimizer: Component | None = None
+    max_grad_norm: float | None = None
+
+
 @dataclasses.dataclass
 class Objective:
     """A loss, the parameters that it trains, and how often.
@@ -34,6 +48,7 @@ class Objective:
         max_grad_norm: The limit of its gradient's norm, if not the agent's; 0 for none.
         after_step: Called after each of its optimizer steps, without gradients. It is compiled with the
             update, so it should only change tensors in place.
+        groups: With several agents: the roles that have an optimizer of their own. The agent fills this in.
     """
 
     name: str
@@ -45,6 +60,7 @@ class Objective:
     optimizer: Component | None = None
     max_grad_norm: float | None = None
     after_step: Callable[[], None] | None = None
+    groups: Sequence[ParameterGroup] = ()
 
     def __post_init__(self) -> None:
         if self.max_grad_norm is not None:
@@ -62,6 +78,31 @@ class Objective:
             return ours + added, metrics | more
 
         return dataclasses.replace(self, loss=loss, trains=[*self.trains, *trains])
+
+    def then(self, *calls: Callable[[], None]) -> "Objective":
+        """A copy that also makes these calls after each optimizer step, once its own `after_step` has run."""
+        own = [self.after_step] if self.after_step else []
+
+        def after_step() -> None:
+            for call in (*own, *calls):
+                Accesses.enter(getattr(call, "func", call))
+                call()
+
+        return dataclasses.replace(self, after_step=after_step) if calls else self
+
+    def divided(self) -> list["Objective"]:
+        """One objective for each optimizer: `NAME/GROUP` for each of `groups`, then any rest."""
+        if not self.groups:
+            return [self]
+        parts = []
+        for group in self.groups:
+            own = {name: getattr(group, name) for name in ("lr", "optimizer", "max_grad_norm")}
+            own = {name: value for name, value in own.items() if value is not None}
+            name = f"{self.name}/{group.name}"
+            parts.append(dataclasses.replace(self, name=name, trains=group.parameters, groups=(), **own))
+        taken = {parameter for group in self.groups for parameter in group.parameters}
+        rest = [parameter for parameter in self.parameters(frozen=True) if parameter not in taken]
+        return [*parts, dataclasses.replace(self, trains=rest, groups=())] if rest else parts
 
     def parameters(self, *, frozen: bool = False) -> list[nn.Parameter]:
         """The trainable parameters, and if asked the `frozen` ones too, each once."""

@@ -2,8 +2,7 @@
 
 import copy
 import warnings
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from torch import nn
@@ -11,9 +10,6 @@ from torch.optim import Optimizer
 
 from lightning_rl.checkpoint.format import pack
 from lightning_rl.errors import ConfigError
-
-if TYPE_CHECKING:
-    from lightning_rl.module import RLModule
 
 #: In a parameter group that follows one of the agent's schedules: the last `lr` that it was given.
 FOLLOWED = "scheduled_lr"
@@ -35,11 +31,11 @@ def outline(agent: nn.Module, optimizer: Optimizer, configured: list[dict[str, A
 
 
 def align(
-    agent: "RLModule",
+    agent: nn.Module,
     optimizer: Optimizer,
     configured: list[dict[str, Any]],
     saved: dict[str, Any],
-    before: dict[str, Any] | None,
+    before: dict[str, Any],
     *,
     scheduled: bool,
 ) -> dict[str, Any]:
@@ -52,10 +48,9 @@ def align(
         optimizer: The new optimizer.
         configured: `settings_of` it when it was new.
         saved: The old optimizer's state dictionary.
-        before: The old optimizer's `outline`. Without it, all settings are the new ones.
+        before: The old optimizer's `outline`. Settings that it lacks are the new ones.
         scheduled: Whether a scheduler, whose state holds the old settings, is to be restored too.
     """
-    before = before or _guess(agent, optimizer, configured, saved)
     if before["class"] != type(optimizer).__name__:
         warnings.warn(
             f"optimizer: the checkpoint holds the state of {before['class']}, so "
@@ -94,20 +89,3 @@ def _unchanged(values: dict[str, Any], old: dict[str, Any], new: dict[str, Any],
             "Resume with the old rate, or start anew from the weights."
         )
     return {key: value for key, value in values.items() if key not in changed}
-
-
-def _guess(agent: "RLModule", optimizer: Optimizer, configured: Sequence[Any], saved: dict[str, Any]) -> Any:
-    """The outline for a checkpoint that has none: its optimizers held their parameters in order."""
-    guess = outline(agent, optimizer, [])
-    for objective in agent.all_objectives():
-        if objective.name == getattr(optimizer, "objective_name", None):
-            names = {parameter: name for name, parameter in agent.named_parameters()}
-            guess["parameters"] = [names.get(parameter) for parameter in objective.parameters()]
-    if not saved["param_groups"][0].keys() <= {*configured[0], *_NOT_SETTINGS}:
-        guess["class"] = "another optimizer"
-    elif (size := sum(len(group["params"]) for group in saved["param_groups"])) != len(guess["parameters"]):
-        raise ConfigError(
-            f"The checkpoint's optimizer trained {size} parameters, and this run's has "
-            f"{len(guess['parameters'])}. Freeze the same parts, and keep learn_temperature as it was."
-        )
-    return guess

@@ -15,9 +15,9 @@ from lightning_rl.compiler.rewrites import computed_once
 from lightning_rl.compiler.tracing import Accesses
 from lightning_rl.core import private_torch
 from lightning_rl.core.fields import Fields, to_tensordict
-from lightning_rl.core.ranks import Ranks
 from lightning_rl.errors import ConfigError, shape_error
 from lightning_rl.specs import Key
+from lightning_rl.update.backend import GradientBackend
 from lightning_rl.update.matching import Share
 from lightning_rl.update.objective import Loss, Objective
 from lightning_rl.update.scaling import LossScale
@@ -26,7 +26,6 @@ from lightning_rl.update.scaling import LossScale
 WORK = "_update"
 TD_ERROR: Key = (WORK, "td_error")
 HALT: Key = (WORK, "halt")
-_FLAT: Key = (WORK, "flat")
 _SKIP: Key = (WORK, "skip")
 
 
@@ -56,7 +55,7 @@ class Hooks(Protocol):
         """Gradients are unscaled, and not yet clipped."""
 
     def step(self, optimizer: Optimizer, loss: Tensor, fast: Callable[[], None] | None) -> None:
-        """Step the optimizer. `fast` does the same as its own `step`, if nothing has changed."""
+        """Step the optimizer. `fast` does the same as the backend's `step`, if nothing has changed."""
 
     def zero_grad(self, optimizer: Optimizer) -> None:
         """Gradients are to be cleared."""
@@ -70,7 +69,7 @@ class UpdateContext:
         prepare: Turns a raw minibatch into what a loss reads.
         autocast: The context in which a loss runs.
         max_grad_norm: The limit of the gradient's norm, for objectives without their own.
-        ranks: The job's ranks.
+        backend: Takes gradients and steps. It has the job's ranks.
         scale: The loss scale, under float16.
         hooks: The user's hooks, if there are any.
     """
@@ -78,7 +77,7 @@ class UpdateContext:
     prepare: Callable[[TensorDict], TensorDict]
     autocast: Callable[[], AbstractContextManager[object]]
     max_grad_norm: float | None
-    ranks: Ranks
+    backend: GradientBackend
     scale: LossScale | None
     hooks: Hooks | None = None
 
@@ -95,13 +94,17 @@ class ObjectiveStep:
         self.objective, self.shares, self.context = objective, shares, context
         stepped = {parameter for share in shares for parameter in share.parameters}
         self.parameters = [parameter for parameter in objective.parameters() if parameter in stepped]
-        own = objective.max_grad_norm
-        self._limit = (context.max_grad_norm if own is None else own) or None
         self.key: Key = (WORK, "metrics", objective.name)
         self.names: list[str] = []
-        self._slots: list[Key] = [(WORK, "gradient", str(i)) for i in range(len(self.parameters))]
-        slot_of: dict[Tensor, Key] = dict(zip(self.parameters, self._slots, strict=True))
-        self._adams = [(a, [slot_of[p] for p in a.parameters]) for share in shares for a in share.adams]
+        self._keys: list[Key] = [(WORK, "gradient", str(i)) for i in range(len(self.parameters))]
+        key_of: dict[Tensor, Key] = dict(zip(self.parameters, self._keys, strict=True))
+        self._adams = [(a, [key_of[p] for p in a.parameters]) for share in shares for a in share.adams]
+        #: The gradients that are clipped together, and their limit.
+        self._clipped: list[tuple[list[Key], float | None]] = []
+        for part in objective.divided():
+            limit = context.max_grad_norm if part.max_grad_norm is None else part.max_grad_norm
+            if keys := [key_of[parameter] for parameter in part.parameters() if parameter in key_of]:
+                self._clipped.append((keys, limit or None))
 
     def stages(self, *, tracing: bool) -> list[Stage]:
         """The stages in order. `tracing` chooses the forms that a compiler can read."""
@@ -115,20 +118,35 @@ class ObjectiveStep:
 
     def _until_step(self, *, tracing: bool) -> list[Stage]:
         hooks = self.context.hooks if self.parameters else None
-        stages = [Stage(self._differentiate, not (hooks and hooks.needs_backward))]
-        if self.context.ranks.size > 1:
-            stages += [Stage(self._pack), Stage(self._reduce, False), Stage(self._unpack)]
+        backend = self.context.backend
+        is_plain = not (backend.replaces("backward") or (hooks and hooks.needs_backward))
+        stages = [Stage(self._differentiate, is_plain)]
+        if backend.replaces("reduce") and self.parameters:
+            stages.append(Stage(self._reduce, False))
+        elif backend.ranks.size > 1:
+            stages.append(Stage(self._average, False))
         if hooks:
             return [*stages, Stage(functools.partial(self._step_with_hooks, hooks), False)]
         if self.context.scale and self.parameters:
             stages.append(Stage(self._unscale))
-        stages.append(Stage(functools.partial(self._clip, eager=not tracing)))
+        is_traced = tracing and not backend.replaces("norm")
+        stages.append(Stage(functools.partial(self._clip, eager=not is_traced), is_traced))
         if all(share.adams for share in self.shares):
             return [*stages, Stage(functools.partial(self._step_adams, eager=not tracing))]
         return [*stages, Stage(self._step, False)]
 
     def _take(self, work: Fields) -> list[Tensor]:
-        return [work.pop(slot) for slot in self._slots]
+        return [work.pop(key) for key in self._keys]
+
+    def _give(self, work: Fields, stage: str, gradients: Sequence[Tensor]) -> None:
+        if (backend := self.context.backend).replaces(stage):
+            given = [getattr(gradient, "shape", None) for gradient in gradients or ()]
+            if given != [parameter.shape for parameter in self.parameters]:
+                raise ConfigError(
+                    f"gradient_backend: {type(backend).__name__}.{stage} must return a list with a gradient "
+                    "for each parameter, of that parameter's shape."
+                )
+        work.update(zip(self._keys, gradients, strict=True))
 
     def _differentiate(self, work: Fields) -> None:
         context = self.context
@@ -145,10 +163,8 @@ class ObjectiveStep:
             elif context.hooks and context.hooks.needs_backward:
                 gradients = context.hooks.backward(scaled, self.parameters)
             else:
-                # Unlike backward(), this computes no gradient for other objectives' parameters and
-                # fires none of DDP's hooks.
-                gradients = torch.autograd.grad(scaled, self.parameters, materialize_grads=True)
-        work.update(zip(self._slots, gradients, strict=True))
+                gradients = context.backend.backward(scaled, self.parameters)
+        self._give(work, "backward", gradients)
         if "td_error" in metrics:
             work[TD_ERROR] = metrics["td_error"].detach()
         self.names = ["loss", *metrics, "grad_norm"]
@@ -164,36 +180,27 @@ class ObjectiveStep:
             raise ConfigError(f"{rule} that depends on its parameters, and a dictionary of metrics.")
         return loss, metrics
 
-    def _pack(self, work: Fields) -> None:
+    def _average(self, work: Fields) -> None:
         # The metrics ride along, so that every rank logs, stops and fails alike.
-        work[_FLAT] = torch.cat([part.flatten() for part in (*self._take(work), work.pop(self.key))])
+        *gradients, work[self.key] = self.context.backend.ranks.average([*self._take(work), work[self.key]])
+        work.update(zip(self._keys, gradients, strict=True))
 
     def _reduce(self, work: Fields) -> None:
-        self.context.ranks.average_(work[_FLAT])
-
-    def _unpack(self, work: Fields) -> None:
-        sizes = [parameter.numel() for parameter in self.parameters]
-        *parts, work[self.key] = work.pop(_FLAT).split([*sizes, len(self.names) - 1])
-        for slot, part, parameter in zip(self._slots, parts, self.parameters, strict=True):
-            work[slot] = part.view_as(parameter)
+        self._give(work, "reduce", self.context.backend.reduce(self._take(work)))
+        self.context.backend.ranks.average_(work[self.key])
 
     def _unscale(self, work: Fields) -> None:
         assert self.context.scale
         gradients = private_torch.foreach_div(self._take(work), self.context.scale.value)
-        work.update(zip(self._slots, gradients, strict=True))
+        work.update(zip(self._keys, gradients, strict=True))
 
     def _clip(self, work: Fields, *, eager: bool) -> None:
-        scale, limit, until = self.context.scale, self._limit, self.objective.until
-        if not (gradients := [work[slot] for slot in self._slots]):
-            norm, scale, limit = work[self.key].new_zeros(()), None, None
-        elif eager:
-            norm = _norm(gradients)
-        else:  # The compiler can fuse this form.
-            norm = torch.stack([gradient.square().sum() for gradient in gradients]).sum().sqrt()
-        # On the CPU, reading the norm is free, and most gradients need no clipping.
-        if limit is not None and not (eager and norm.is_cpu and norm.item() <= limit):
-            factor, norm = computed_once((limit / (norm + 1e-6)).clamp(max=1), norm)
-            work.update(zip(self._slots, private_torch.foreach_mul(gradients, factor), strict=True))
+        scale, until = self.context.scale, self.objective.until
+        norms = [self._clip_together(work, keys, limit, eager=eager) for keys, limit in self._clipped]
+        if not norms:
+            norm, scale = work[self.key].new_zeros(()), None
+        else:
+            norm = norms[0] if len(norms) == 1 else torch.linalg.vector_norm(torch.stack(norms))
         if scale:
             work[_SKIP] = overflow = ~norm.isfinite() | work.get(_SKIP, False)
             scale.update(overflow)
@@ -204,10 +211,22 @@ class ObjectiveStep:
             work[HALT] = halt | work.get(HALT, False)
             work[_SKIP] = halt | work.get(_SKIP, False)
 
+    def _clip_together(self, work: Fields, keys: list[Key], limit: float | None, *, eager: bool) -> Tensor:
+        gradients = [work[key] for key in keys]
+        if eager:
+            norm = self.context.backend.norm(gradients)
+        else:  # The compiler can fuse this form.
+            norm = torch.stack([gradient.square().sum() for gradient in gradients]).sum().sqrt()
+        # On the CPU, reading the norm is free, and most gradients need no clipping.
+        if limit is not None and not (eager and norm.is_cpu and norm.item() <= limit):
+            factor, norm = computed_once((limit / (norm + 1e-6)).clamp(max=1), norm)
+            work.update(zip(keys, private_torch.foreach_mul(gradients, factor), strict=True))
+        return norm
+
     def _step_adams(self, work: Fields, *, eager: bool) -> None:
         skip = work.pop(_SKIP, None)
-        for adam, slots in self._adams:
-            (adam.eager if eager else adam.traceable)([work.pop(slot) for slot in slots], skip)
+        for adam, keys in self._adams:
+            (adam.eager if eager else adam.traceable)([work.pop(key) for key in keys], skip)
 
     def _step(self, work: Fields) -> None:
         # No other objective's parameters have a `.grad`, so an optimizer that holds them passes them by.
@@ -215,7 +234,7 @@ class ObjectiveStep:
         skip = bool(work.pop(_SKIP, False))
         for share in self.shares:
             if not skip:
-                share.optimizer.step()
+                self.context.backend.step(share.optimizer)
             share.optimizer.zero_grad()
 
     def _fill_grad(self, work: Fields) -> None:
@@ -225,7 +244,7 @@ class ObjectiveStep:
 
     def _read_grad(self, work: Fields) -> list[Tensor]:
         gradients = [torch.zeros_like(p) if p.grad is None else p.grad for p in self.parameters]
-        work.update(zip(self._slots, gradients, strict=True))
+        work.update(zip(self._keys, gradients, strict=True))
         return gradients
 
     def _step_with_hooks(self, hooks: Hooks, work: Fields) -> None:
@@ -233,13 +252,12 @@ class ObjectiveStep:
         hooks.after_backward()
         if scale := self.context.scale:
             private_torch.foreach_div_(gradients := self._read_grad(work), scale.value)
-            work[_SKIP] = ~_norm(gradients).isfinite()  # Now, since a hook that clamps would hide it.
+            work[_SKIP] = ~self.context.backend.norm(gradients).isfinite()  # A hook's clamp would hide it.
         for share in self.shares:
             hooks.before_step(share.optimizer)
         self._read_grad(work)
-        if self.context.ranks.size > 1:  # Edits may differ between ranks, as noise does. Weights must not.
-            for stage in (self._pack, self._reduce, self._unpack):
-                stage(work)
+        if self.context.backend.ranks.size > 1:  # Edits may differ between ranks, as noise does.
+            self._average(work)
         self._clip(work, eager=True)
         for parameter, gradient in zip(self.parameters, self._take(work), strict=True):
             if parameter.grad is not None and parameter.grad is not gradient:
@@ -251,10 +269,6 @@ class ObjectiveStep:
                 fast = functools.partial(_step_from_grad, share) if complete else None
                 hooks.step(share.optimizer, work[self.key][0], fast)
             hooks.zero_grad(share.optimizer)
-
-
-def _norm(gradients: list[Tensor]) -> Tensor:
-    return torch.linalg.vector_norm(torch.stack(private_torch.foreach_norm(gradients)))
 
 
 def _step_from_grad(share: Share) -> None:

@@ -32,7 +32,7 @@ def chunk(rewards, done=None, valid=None):
 
 
 def lanes(buffer, key=REWARD):
-    pieces = restore.lanes_of(buffer.state_dict())
+    pieces = restore.histories(buffer.state_dict())
     return [buffer.storage.read(piece.index)[key].flatten().tolist() for piece in pieces]
 
 
@@ -55,7 +55,7 @@ def test_the_ring_keeps_each_envs_latest_real_rows(envs, depth, lengths):
     assert set(draw(buffer, 2000)[REWARD].flatten().tolist()) == {x for lane in model for x in lane}
     for deeper in (0, 5):
         copy = replay(envs * (depth + deeper), envs)
-        restore.resume(copy, buffer.state_dict())
+        copy.load_state_dict(buffer.state_dict())
         copy.rng.bit_generator.state = buffer.rng.bit_generator.state
         assert torch.equal(draw(copy, 20)[REWARD], draw(buffer, 20)[REWARD])
 
@@ -127,7 +127,7 @@ def test_compact_replay_equals_plain_replay(episodes, capacity):
             for buffer in (small, plain):
                 buffer.write(chunk([[0]]) | {OBSERVATION: images([before]), FOLLOWING: images([stack])})
     reloaded = compact(capacity, (3, 5, 5))
-    restore.resume(reloaded, small.state_dict())
+    reloaded.load_state_dict(small.state_dict())
     for key in (OBSERVATION, FOLLOWING):
         assert lanes(small, key) == lanes(reloaded, key) == lanes(plain, key)
     assert len(small.state_dict()["pools"][0]["frames"]) <= sum(episodes) + len(episodes)
@@ -139,7 +139,7 @@ def test_dealing_loses_no_row_and_marks_every_seam(lengths, ranks, envs):
     for old, length in enumerate(lengths):
         buffer, ids = replay(10), 100 * old + np.arange(length + 1)
         buffer.write(chunk(ids[None]))
-        histories.append(restore.lanes_of(buffer.state_dict()))
+        histories.append(restore.histories(buffer.state_dict()))
         everything += ids.tolist()
     dealt = []
     for rank in range(ranks):

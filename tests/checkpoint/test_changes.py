@@ -228,7 +228,7 @@ DATA = {
     "postproc": ([doubled], {}),
     "workers": (1, {}, has_logged("time/learner_wait")),
     "asynchronous": (True, {}, has_logged("train/policy_lag")),
-    "max_lag": (4, {"asynchronous": True}, lambda run: internals(run.data).pipeline.source._slots),
+    "max_lag": (4, {"asynchronous": True}, lambda run: internals(run.data).pipeline.source._blocks),
     "worker_timeout": (77, {"workers": 1}, lambda run: supervision(run).timeout),
     "worker_restarts": (2, {"workers": 1}, lambda run: supervision(run).restarts),
     "roles": (Roles(collector=Role(nice=1)), {"workers": 1}, lambda run: supervision(run).role.nice),

@@ -10,8 +10,8 @@ from gymnasium import spaces
 
 from lightning_rl import DQN, PPO, SAC, RLDataModule, RLError, RLModule
 from lightning_rl.checkpoint import arguments, format
-from lightning_rl.checkpoint.io import AtomicCheckpointIO
 from lightning_rl.cli.main import main
+from lightning_rl.trainer.adjustments import AtomicCheckpointIO
 from tests import toys
 from tests.checkpoint.make_fixtures import CASES, FOLDER
 from tests.helpers import REPLAY, SMALL, data_for, digest, fit, trainer

@@ -76,7 +76,7 @@ def chunks(agent, *callbacks, **env_kwargs):
     options = {"callbacks": list(callbacks), "enable_checkpointing": False}
     with pytest.warns(UserWarning, match="before any update"):
         data, _ = fit(agent, Drift, 96, with_trainer=options, **sizes)
-    assert isinstance(internals(data).pipeline.source, CompiledCollector) == agent.compiled
+    assert isinstance(internals(data).pipeline.source, CompiledCollector) == internals(agent).compiled
     return torch.cat(seen, 1)
 
 

@@ -29,7 +29,7 @@ def table(fields, role, keys=KEYS):
 def stored(env, agent=None, frames=24, **options):
     data, fitted = fit(agent or DQN(hidden=[4], gamma=0.5), env, frames, learning_starts=frames, **options)
     ring = data.buffer.ring
-    index = [ring.index(lane, at) for lane in range(ring.lanes) for at in range(ring.head[lane])]
+    index = [ring.index(lane, at) for lane in range(ring.num_envs) for at in range(ring.head[lane])]
     return data.buffer.storage.read(torch.tensor(index).numpy()), fitted.callback_metrics
 
 

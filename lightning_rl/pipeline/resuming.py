@@ -1,0 +1,62 @@
+"""Going on from a checkpoint with other arguments: each change is applied, or refused by name.
+
+Most arguments need nothing here, since nothing saved depends on them.
+"""
+
+from typing import Any
+
+from lightning_rl.buffers.replay import ReplayBuffer
+from lightning_rl.checkpoint.changes import Changes, listing
+from lightning_rl.checkpoint.limits import check_replay
+from lightning_rl.checkpoint.migrations import UNKNOWN
+from lightning_rl.errors import ConfigError
+
+#: Open episodes cannot be restored once one of these has changed.
+_SHAPE_EPISODES = {"seed", "vectorize", "action_repeat", "players", "self_play"}
+
+
+def saved_rows(run: dict[str, Any] | None) -> int:
+    """How many rows our own replay buffers hold in a checkpoint's `run` entry, once that is checked."""
+    ranks = run["ranks"] if run else []
+    buffers = [own["buffer"] for own in ranks if own["buffer_class"] == ReplayBuffer.__name__]
+    for buffer in buffers:
+        check_replay(buffer)
+    return sum(int((buffer["head"] - buffer["tail"]).sum()) for buffer in buffers)
+
+
+def reconcile(run: dict[str, Any], n_step: int, gamma: float, changes: Changes) -> None:
+    """Fit the state of each rank, in a checkpoint's `run` entry, to `changes` of the data and precision."""
+    for own in run["ranks"]:
+        replay, joined = own["buffer"], own["postproc"].get("NStep.0", {"n": 1})
+        stale: Changes = {"n_step": (joined["n"], n_step)} if joined["n"] != n_step else {}
+        if joined.get("gamma", gamma) != gamma:
+            stale["gamma"] = (joined["gamma"], gamma)
+        if changes.keys() & {"info_keys", "info_metrics"}:
+            own["ended_episodes"] = []
+        if "info_keys" in changes and {*changes["info_keys"][0]} != {*changes["info_keys"][1]}:
+            stale["info_keys"] = changes["info_keys"]
+        if changes.get("precision", ()).count("64-true"):
+            stale["precision"] = changes["precision"]
+        if replay:
+            _reconcile_replay(replay, stale, changes)
+        source = own["source"]
+        in_flight = (source["arrangement"] or 0) > 0 and stale.keys() & {"info_keys", "precision"}
+        if in_flight or changes.keys() & _SHAPE_EPISODES:
+            source["arrangement"] = None  # No run has this one, so the envs start anew.
+        if stale:
+            own["postproc"].pop("NStep.0", None)
+        if "seed" in changes:
+            own["random"] = own["sampler"] = None
+        if replay and own["dataset"] == UNKNOWN and changes.get("dataset", (None, None))[1]:
+            _reconcile_replay(replay, {"dataset": changes["dataset"]}, {})
+
+
+def _reconcile_replay(replay: dict[str, Any], stale: Changes, changes: Changes) -> None:
+    if stale and replay.get("fields", True):
+        raise ConfigError(
+            f"{listing(stale)}, but the checkpoint's replay was stored for the old value. Keep that, or go "
+            "on from a file without replay, such as best.ckpt."
+        )
+    old, new = changes.get("priority_alpha", (0, 0))
+    if old and "masses" in replay:
+        replay["masses"] = replay["masses"] ** (new / old)

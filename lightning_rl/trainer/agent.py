@@ -1,0 +1,308 @@
+"""All that an `RLModule` does behind its public methods, so that a subclass is free to use any other name."""
+
+import copy
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any, cast
+
+import torch
+from lightning.pytorch import LightningModule
+from tensordict import TensorDict
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from lightning_rl.checkpoint import limits
+from lightning_rl.core import names
+from lightning_rl.core.fields import Step
+from lightning_rl.core.seeds import isolated
+from lightning_rl.errors import ConfigError, RunError, check_int
+from lightning_rl.needs import Needs, Sequences
+from lightning_rl.networks.builder import Architecture, Networks
+from lightning_rl.networks.encoders import Encoder
+from lightning_rl.networks.normalizers import ObservationNormalizer, reward_normalizer
+from lightning_rl.networks.target import Target
+from lightning_rl.pipeline.view import AgentView, is_small
+from lightning_rl.plugins import plugin
+from lightning_rl.policy.inference import Inference
+from lightning_rl.policy.policy import Policy
+from lightning_rl.policy.probing import check_actor
+from lightning_rl.schedules import Scheduled
+from lightning_rl.specs import EnvSpec
+from lightning_rl.trainer.agent_steps import agent_steps
+from lightning_rl.trainer.extensions import Extensions
+from lightning_rl.trainer.protocols import Agent, Group
+from lightning_rl.trainer.warm_start import WarmStart
+from lightning_rl.update.backend import GradientBackend
+from lightning_rl.update.engine import UpdatePlan
+from lightning_rl.update.objective import Objective
+from lightning_rl.update.optimizer_config import OptimizerConfig, Parts, own_rate
+
+#: The arguments that shape the policy, which `init_from` takes from its checkpoint.
+_POLICY_ARGUMENTS = ["actor", "hidden", "activation", "network", "encoders", "actor_keys", "share_encoder"]
+_POLICY_ARGUMENTS += ["memory", "normalize_observations", "agent_index"]
+
+
+class AgentInternals:
+    """Made at the end of `RLModule.__init__`, from its arguments.
+
+    Args:
+        agent: The agent.
+        given: The arguments.
+        for_groups: Those of them that only a `Group` reads.
+        load: Loads any agent from a checkpoint.
+
+    Attributes:
+        module: The same agent, as Lightning sees it.
+        settings: Every argument as plain data, with the defaults.
+        group: The agents that it learns with, if it was built for an env with several.
+        sequences: What its memory needs of minibatches, if it has one.
+        needs: Once it is built: `all_needs`.
+        can_estimate: Whether its critics can read what acting has.
+        size_limit: If a checkpoint has given the arguments: the bytes that its size allows for the networks.
+        spec_is_inferred: Whether its spaces came from a dataset. It may then train in any env that fits.
+        dataset_split: Which episodes of a dataset it has learnt from, and which were held out.
+        came_built: Whether it had networks before this fit, which may thus be trained already.
+    """
+
+    needs: Needs
+    group: Group | None = None
+    sequences: Sequences | None = None
+    size_limit: int | None = None
+    can_estimate, spec_is_inferred, came_built = True, False, False
+
+    def __init__(
+        self,
+        agent: Agent,
+        given: Mapping[str, Any],
+        for_groups: Mapping[str, Any],
+        load: Callable[..., Agent],
+    ) -> None:
+        self.agent, self.module = agent, cast(LightningModule, agent)
+        self.compiled, self.for_groups = given["compile"], for_groups
+        self.gradient_backend = names.part("gradient_backend", given["gradient_backend"], GradientBackend)
+        optimizer, lr = names.resolve_component("optimizer", given["optimizer"], Optimizer), given["lr"]
+        if (bound := own_rate(optimizer)) is not None and not agent.sets("lr"):
+            lr = bound
+        elif bound not in (None, lr):
+            raise ConfigError(f"lr is {lr}, but optimizer has an lr of {bound}. Give only one.")
+        self.assign(lr=Scheduled(lr, "lr"), frames=0, spec=None, is_warm=given["init_from"] is not None)
+        self.optimizer_config = OptimizerConfig(optimizer, agent.lr, given["lr_by_part"] or {})
+
+        self.warm_start = WarmStart(given["init_from"], load) if agent.is_warm else None
+        self.dataset_split: dict[str, Any] = {}
+        shape = {name: given[name] for name in _POLICY_ARGUMENTS}
+        if self.warm_start:
+            self.dataset_split = agent_internals(self.warm_start.source).dataset_split
+            shape = self.warm_start.shape(agent, shape)
+        if "init_from" in agent.arguments:
+            agent.arguments["init_from"] = None
+        self.settings = names.all_arguments(agent)
+        self.note_settings(shape | {"lr": lr})
+
+        self.architecture = Architecture.of(
+            shape, given["critic_network"], given["critic_keys"], agent.mlp_options
+        )
+        if self.architecture.memory:
+            around = (
+                (0, 0) if agent.on_policy else (check_int("burn_in", given["burn_in"], 0), agent.n_step - 1)
+            )
+            length = check_int("sequence_length", given["sequence_length"])
+            self.sequences = Sequences(length, *around, agent.on_policy)
+        self.assign(policy_arguments=shape, reward_normalizer=reward_normalizer(given["normalize_rewards"]))
+        self.assign(extensions=Extensions())
+        agent.extensions.join(agent, given["extensions"])
+
+    def assign(self, **attributes: object) -> None:
+        """Set attributes of the agent that are reserved for us."""
+        for name, value in attributes.items():
+            nn.Module.__setattr__(self.module, name, value)  # type: ignore[arg-type]
+
+    def note_settings(self, values: Mapping[str, Any]) -> None:
+        """Record the values that arguments have turned out to have."""
+        self.settings |= names.plain(names.describe(values))
+        self.module.save_hyperparameters(dict(self.settings))
+
+    @property
+    def members(self) -> dict[str, "AgentInternals"]:
+        """Those of each agent of the group, by name. Without a group there is only this one."""
+        return {n: agent_internals(a) for n, a in self.group.members.items()} if self.group else {"": self}
+
+    # Making the networks.
+
+    def build_for(self, spec: EnvSpec, origin: str = "env") -> None:
+        """Make the networks for these spaces, unless they exist, in which case the spaces must be alike."""
+        if (own := self.agent.spec) is not None:
+            if difference := own.difference(spec):
+                hint = "" if own.obstacle(spec) else " To start a new run from it, use init_from."
+                raise ConfigError(f"{origin} does not fit the agent's own: its {difference}.{hint}")
+            return
+        asked = {
+            **self.for_groups,
+            **{k: v for k, v in self.agent.policy_arguments.items() if k in self.for_groups},
+        }
+        if not spec.team and (name := next(filter(asked.get, asked), None)):
+            raise ConfigError(f"{name} applies to an env with several agents, and this has one.")
+        self.group = None
+        self.assign(spec=spec)
+        try:
+            # On the CPU, so that a seed gives the same weights on every device.
+            with torch.device("cpu"), limits.within(self.size_limit):
+                if spec.team:
+                    self.group = group = plugin(Group)(self.agent, spec)
+                    group.build()
+                else:
+                    self.build_policy(spec, spec, self.architecture)
+        except BaseException:
+            self.assign(spec=None)
+            raise
+
+    def build_policy(self, learning: EnvSpec, acting: EnvSpec, architecture: Architecture) -> Networks:
+        """Let the agent and its extensions make their networks, for the spaces of `learning` and `acting`."""
+        agent, name = self.agent, type(self.agent).__name__
+        limits.check_spaces(learning, self.size_limit)
+        networks = Networks(learning, architecture)
+        actor = agent.build(networks)
+        if not isinstance(actor, nn.Module):
+            raise ConfigError(f"{name}.build must return the actor, got {type(actor).__name__}.")
+        if dict(self.module.named_children()).get("actor", actor) is not actor:
+            raise ConfigError(f"{name} sets self.actor, which is reserved for what build returns. Rename it.")
+        scope = agent.policy_arguments["normalize_observations"]
+        normalizer = ObservationNormalizer(learning.observations if scope else {}, scope == "all")
+        self.assign(policy=Policy(acting, normalizer, networks.trunk, actor))
+        if architecture.actor is not None:
+            if networks.actor_needs is None:
+                raise ConfigError(
+                    f"actor does not apply to {name}, whose losses read the inside of its own. Set network "
+                    "or encoders, or use PPO, SAC, BC or IQL."
+                )
+            check_actor(agent.policy, networks.actor_needs, name)
+        target = next((module for module in agent.own_modules() if isinstance(module, Target)), None)
+        self.assign(
+            trunk_target=target and networks.trunk and Target(networks.trunk, target.tau, target.every)
+        )
+        agent.extensions.build(networks, agent.policy)
+        self.needs = self.all_needs()
+        return networks
+
+    def start_warm(self) -> None:
+        """Copy the policy of any `init_from` into the networks that were just built."""
+        if self.warm_start:
+            both = (agent_internals(self.warm_start.source), self)
+            theirs, ours = ({name: member.agent for name, member in each.members.items()} for each in both)
+            try:
+                self.warm_start.apply(theirs, ours)
+            except ConfigError:
+                self.assign(spec=None)
+                raise
+            self.warm_start = None
+
+    def fresh_parameters(self, seed: int) -> dict[str, Tensor]:
+        """The parameters that building the networks anew would give, by name."""
+        twin, spec = copy.deepcopy(self.module), self.spec
+        (own := agent_internals(twin)).assign(spec=None)
+        own.size_limit = None
+        with isolated(seed, self.module.device):
+            own.build_for(spec)
+        return {name: parameter.detach() for name, parameter in twin.named_parameters()}
+
+    @property
+    def spec(self) -> EnvSpec:
+        """The spaces that the networks were built for."""
+        if self.agent.spec is None:
+            raise RunError("The agent has no networks yet: fit it, load it, or call build_networks(data).")
+        return self.agent.spec
+
+    def check_can_act(self, spec: EnvSpec) -> None:
+        """Refuse an env that the policy cannot read, or that lacks some of its actions."""
+        if obstacle := self.spec.obstacle(spec):
+            raise ConfigError(f"env does not fit the agent's own: its {obstacle}.")
+
+    # What the layers below get in place of the agent.
+
+    def all_needs(self) -> Needs:
+        """The agent's needs, with those of its extensions."""
+        needs = self.agent.extensions.widen(self.agent.needs())
+        needs.check()
+        return needs
+
+    def objectives(self) -> list[Objective]:
+        """See `RLModule.all_objectives`."""
+        by_member = []
+        for agent in (member.agent for member in self.members.values()):
+            first, *rest = agent.objectives()
+            shared = [agent.policy.trunk] if agent.policy.trunk else []
+            own = [dataclasses.replace(first, trains=[*first.trains, *shared]), *rest]
+            by_member.append(agent.extensions.add_objectives(own, for_team=False))
+        joined = self.group.objectives(by_member) if self.group else by_member[0]
+        return list(map(_with_constraints, self.agent.extensions.add_objectives(joined, for_team=True)))
+
+    def update_plan(self) -> UpdatePlan:
+        """What one update consists of now."""
+        transform = (self.group or self.agent.extensions).minibatch_transform(self.needs)
+        return UpdatePlan(self.agent.all_objectives(), self.agent.followers(), transform)
+
+    def prepare(self, batch: TensorDict) -> TensorDict:
+        """A raw minibatch as the losses of `update_plan` get it."""
+        return batch if self.group else self.agent.prepare(batch, with_next=self.needs.next_features)
+
+    def parts(self) -> Parts:
+        """The parameters by the names that `lr_by_part` may use."""
+        encoders = (module for module in self.module.modules() if isinstance(module, Encoder))
+        parts: dict[str, set[Tensor]] = {"encoder": {p for encoder in encoders for p in encoder.parameters()}}
+        for member in self.members.values():
+            actor = member.agent.policy.actor
+            # An actor that holds a whole model says by its attributes what is what.
+            within = {n: m for n, m in actor.named_children() if n in ("actor", "critic", "encoder")}
+            own = {n: m for n, m in member.module.named_children() if n not in ("policy", "teammates")}
+            for name, module in ({"actor": actor} | within | own).items():
+                parts.setdefault(name, set()).update(module.parameters())
+            for name, parameter in member.module.named_parameters(recurse=False):
+                parts.setdefault(name, set()).add(parameter)
+        return parts
+
+    def inference(self) -> Inference:
+        """What acts on raw observations with this agent's own policy."""
+        spec = self.spec
+        return Inference(self.agent.policy, spec, self.agent.lr.value, self._estimates, self.module)
+
+    def playing(self, observations: Any, player: Any) -> tuple[Inference, Any]:
+        """Who acts on a batch of raw observations, and those as it takes them."""
+        inference = self.inference()
+        if self.group:
+            return self.group.playing(observations, player)
+        if player is not None:
+            raise ConfigError("player: this agent was trained in an env with a single agent.")
+        return inference, observations
+
+    def _estimates(self, step: Step, action: Any) -> dict[str, Tensor]:
+        scale = self.agent.reward_normalizer.scale if self.agent.reward_normalizer else 1
+        estimates = self.agent.estimates(step, action) if self.can_estimate else {}
+        return {name: value / scale for name, value in estimates.items()}
+
+    def view(self) -> AgentView:
+        """All that the data side gets of the agent."""
+        agent, module = self.agent, self.module
+        placed = (module.device, cast(torch.dtype, module.dtype), self.compiled, is_small(module))
+        shared = (*placed, agent.frames, agent.is_warm, agent.extensions.criteria())
+        views = []
+        for member in self.members.values():
+            steps = functools.partial(agent_steps, member.agent, needs := member.all_needs())
+            views.append(AgentView(needs, member.inference(), steps, *shared))
+        return self.group.view(views) if self.group else views[0]
+
+
+def agent_internals(agent: object) -> AgentInternals:
+    """What is behind an `RLModule`."""
+    if not isinstance(found := getattr(agent, "_rl_internals", None), AgentInternals):
+        raise ConfigError(f"model must be an RLModule, got a {type(agent).__name__}.")
+    return found
+
+
+def _with_constraints(objective: Objective) -> Objective:
+    """After each step, first call the `constrain` of every layer that has one and was trained."""
+    trained = (layer for part in objective.trains if isinstance(part, nn.Module) for layer in part.modules())
+    layers: list[Any] = [layer for layer in dict.fromkeys(trained) if hasattr(layer, "constrain")]
+    calls = [layer.constrain for layer in layers if any(p.requires_grad for p in layer.parameters())]
+    later = [objective.after_step] if objective.after_step else []
+    return dataclasses.replace(objective, after_step=None).then(*calls, *later)
