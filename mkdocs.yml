@@ -30,38 +30,43 @@ plugins:
             docstring_options: {warn_missing_types: false}
 not_in_nav: examples/
 nav:
-  - Overview: index.md
-  - Using it:
+  - Get started:
+      - Overview: index.md
       - applied.md
       - cli.md
       - agents.md
-      - few-frames.md
-      - extensions.md
+      - from-sb3.md
+  - Train on your env or data:
       - environments.md
       - simulators.md
+      - offline.md
       - several-agents.md
+      - few-frames.md
+      - extensions.md
       - lightning.md
-      - checkpoints.md
+  - Scale, resume and deploy:
       - collection.md
       - distributed.md
-      - offline.md
+      - checkpoints.md
       - tools.md
-      - metrics.md
-      - from-sb3.md
-  - Extending it:
-      - cycle.md
+  - Write your own:
       - writing-an-agent.md
       - writing-an-extension.md
+      - replacing-parts.md
+      - cycle.md
       - architecture.md
-  - Reference:
-      - reference/agents.md
-      - reference/data.md
-      - reference/extensions.md
-      - reference/authoring.md
-      - reference/networks.md
-      - reference/maths.md
-      - reference/tools.md
-      - glossary.md
+  - Results:
       - benchmarks.md
       - limits.md
+  - Look up:
+      - metrics.md
+      - glossary.md
+      - API reference:
+          - reference/agents.md
+          - reference/data.md
+          - reference/extensions.md
+          - reference/authoring.md
+          - reference/networks.md
+          - reference/maths.md
+          - reference/tools.md
       - CHANGELOG.md

@@ -2,6 +2,7 @@ import re
 
 import pytest
 
+import lightning_rl
 from tests.conftest import ROOT
 
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").rglob("*.md"))]
@@ -45,3 +46,16 @@ def test_the_code_of_a_page_runs(page):
 def test_links_lead_somewhere(page):
     targets = re.findall(r"\]\((?!http)([^)#]+)", page.read_text("utf-8"))
     assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_source_files_that_a_page_names_exist(page):
+    paths = re.findall(r"(?<![\w/.])\w+/[\w/]+\.py\b", page.read_text("utf-8"))
+    folders = (ROOT, ROOT / "lightning_rl")
+    assert [path for path in paths if not any((folder / path).exists() for folder in folders)] == []
+
+
+def test_a_guide_mentions_every_public_name():
+    text = "".join(page.read_text("utf-8") for page in (ROOT / "docs").glob("*.md"))
+    code = " ".join(re.findall(r"```.*?```|`.*?`", text, re.DOTALL))
+    assert set(lightning_rl.__all__) - set(re.findall(r"\w+", code)) == set()
