@@ -42,7 +42,7 @@ class Column:
 
 def read_columns(
     table: Table,
-    roles: Mapping[str, Collection[str]],
+    meanings: Mapping[str, Collection[str]],
     floats: np.dtype[Any],
     categories: Mapping[str, Sequence[str]],
 ) -> dict[str, Column]:
@@ -50,55 +50,57 @@ def read_columns(
 
     Args:
         table: The table.
-        roles: For each column, the roles that it has. That of `choice` says that an action's space will
-            come from this column alone.
+        meanings: For each column, what it means. `choice` says that an action's space will come from this
+            column alone.
         floats: The type of numbers.
         categories: The labels of those columns for which they are known.
     """
-    ids = [name for name in roles if {*roles[name]} == {"episode"}]
-    times = [name for name in roles if "time" in roles[name]]
-    types = {name: np.dtype(np.float64) if name in times else floats for name in roles}
-    text = [*ids, *(roles.keys() & categories.keys()), *(times if table.separator else ())]
+    ids = [name for name in meanings if {*meanings[name]} == {"episode"}]
+    times = [name for name in meanings if "time" in meanings[name]]
+    types = {name: np.dtype(np.float64) if name in times else floats for name in meanings}
+    text = [*ids, *(meanings.keys() & categories.keys()), *(times if table.separator else ())]
     found, numerals, parsed = {}, [], {}
-    for name, cells in table.read(roles, text, types).items():
+    for name, cells in table.read(meanings, text, types).items():
         if not isinstance(cells, Texts):
             parsed[name], found[name] = cells, Column(cells)
         elif name in categories:
             found[name] = _listed(cells, categories[name])
         elif name in ids:
             found[name] = _ids(cells)
-        elif isinstance(column := _from_text(cells, roles[name]), Column):
+        elif isinstance(column := _from_text(cells, meanings[name]), Column):
             found[name] = column
         else:
             numerals.append(column)
     settle_marks(numerals, parsed if table.separator else {})
     for each in numerals:
         found[each.column.name] = Column(narrowed(each.values, types[each.column.name])[each.column.codes])
-    return {name: found[name] for name in roles}
+    return {name: found[name] for name in meanings}
 
 
 def _is_filled(column: Texts, missing: Sequence[str]) -> np.ndarray:
     return ~np.asarray(column.distinct.str.lower().isin(missing), bool)
 
 
-def _from_text(column: Texts, roles: Collection[str]) -> Column | Numerals:
+def _from_text(column: Texts, meanings: Collection[str]) -> Column | Numerals:
     """Dates, categories, or numbers whose marks are yet to be settled."""
-    is_flag = {*roles} <= {"terminated", "truncated", "action_mask"}
+    is_flag = {*meanings} <= {"terminated", "truncated", "action_mask"}
     numerals, is_filled = Numerals(column, _FLAGS if is_flag else _WORDS), _is_filled(column, _NO_NUMBER)
     is_number = ~np.isnan(numerals.values)
     is_other = is_filled & ~is_number
-    if "time" in roles:
-        if is_other[column.codes].sum() > is_number[column.codes].sum() or dates.are_dates(column, is_filled):
-            only_orders = "observation" not in roles
+    is_mostly_text = is_other[column.codes].sum() > is_number[column.codes].sum()
+    if "time" in meanings:
+        if is_mostly_text or dates.are_dates(column, is_filled):
+            only_orders = "observation" not in meanings
             return Column(dates.seconds(column, is_filled, only_orders=only_orders)[column.codes])
         column.refuse(is_other, "is no number, as the other times are.")
-    if "choice" in roles and sorted(column.distinct[is_filled].str.lower()) == ["no", "yes"]:
+    if "choice" in meanings and sorted(column.distinct[is_filled].str.lower()) == ["no", "yes"]:
         return _numbered(column, sorted(column.distinct[is_filled], key=str.lower))
     if is_flag:
-        column.refuse(is_other, f"is neither true nor false. If this is no flag, set {min(roles)} to None.")
-    if {*roles} & {"reward", "info"}:
+        problem = f"is neither true nor false. If this is no flag, set {min(meanings)} to None."
+        column.refuse(is_other, problem)
+    if {*meanings} & {"reward", "info"}:
         column.refuse(is_other, "is no number. Write plain numbers, such as -1234.5.")
-    if is_other[column.codes].sum() > is_number[column.codes].sum():
+    if is_mostly_text:
         return _categories(column)
     column.refuse(is_other, f"is no number. {_AS_CATEGORIES}")
     return numerals

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 from gymnasium import spaces
@@ -13,7 +13,9 @@ from lightning_rl.datasets.tables import Table, listing
 from lightning_rl.errors import ConfigError, suggestion
 from lightning_rl.specs import Key, Space
 
-#: Each role, and the names by which its column is found if `columns` does not give it.
+#: The columns that have one meaning: a name, a list of them, or a mapping for a nested space.
+Names: TypeAlias = "str | list[str] | dict[str, Names]"
+#: Each meaning, and the names by which its column is found if `columns` does not give it.
 USUAL = {
     "observation": ("observation", "observations"),
     "action": ("action", "actions"),
@@ -26,27 +28,28 @@ USUAL = {
     "time": (),
 }
 #: The names of a flag on each episode's last row, which does not say how the episode ended.
-DONE = ("done", "dones", "is_done", "next_done", "is_last", "episode_end", "game_over")
+DONE_NAMES = ("done", "dones", "is_done", "next_done", "is_last", "episode_end", "game_over")
 _SEVERAL = ("observation", "action", "next_observation", "action_mask")
 _MOST_CHOICES = 100
 
 
-def check_columns(columns: Any) -> dict[str, Any]:
+def check_columns(columns: object) -> dict[str, Any]:
     """The user's `columns`, with every name and category as text."""
     if not isinstance(columns, Mapping):
         raise ConfigError(f"columns must be a mapping such as {{reward: profit}}, got {columns!r}.")
-    checked = {role: _as_text(value) for role, value in columns.items()}
-    for role, value in checked.items():
-        if role == "categories":
+    checked = {meaning: _as_text(value) for meaning, value in columns.items()}
+    for meaning, value in checked.items():
+        if meaning == "categories":
             if not isinstance(value, dict) or not all(isinstance(labels, list) for labels in value.values()):
                 raise ConfigError("columns: categories must give a list of texts for each column.")
-            for name in (name for name, labels in value.items() if len({*labels}) < len(labels)):
-                raise ConfigError(f"columns: the categories of {name} list a text twice.")
-        elif role not in USUAL:
+            if repeating := [name for name, labels in value.items() if len({*labels}) < len(labels)]:
+                raise ConfigError(f"columns: the categories of {repeating[0]} list a text twice.")
+        elif meaning not in USUAL:
             known = [*USUAL, "categories"]
-            raise ConfigError(f"columns: {role} is none of {', '.join(known)}.{suggestion(str(role), known)}")
-        elif role not in _SEVERAL and not isinstance(value, str | None):
-            raise ConfigError(f"columns: {role} must name one column, got {value!r}.")
+            hint = suggestion(str(meaning), known)
+            raise ConfigError(f"columns: {meaning} is none of {', '.join(known)}.{hint}")
+        elif meaning not in _SEVERAL and not isinstance(value, str | None):
+            raise ConfigError(f"columns: {meaning} must name one column, got {value!r}.")
     return checked
 
 
@@ -59,18 +62,18 @@ def _as_text(value: Any) -> Any:
 
 
 def with_usual(columns: Mapping[str, Any], table: Table) -> dict[str, Any]:
-    """Each role that has columns. One that is set to None has none."""
-    given = {role: value for role, value in columns.items() if role in USUAL}
+    """Each meaning that has columns. One that is set to None has none."""
+    given = {meaning: value for meaning, value in columns.items() if meaning in USUAL}
     taken = {place for name in names.strings(given) for place in table.places(name)}
 
     def find(usual: Sequence[str], but: Collection[int]) -> str | None:
         return next((name for name in usual if {*table.places(name)}.difference(but)), None)
 
-    # An observed column such as `timeout` has its role already. The role's own name may have two.
-    found = {role: find(usual[:2], ()) or find(usual, taken) for role, usual in USUAL.items()}
+    # An observed column such as `timeout` has a meaning already. Only one named after a meaning may have two.
+    found = {meaning: find(usual[:2], ()) or find(usual, taken) for meaning, usual in USUAL.items()}
     if "observation" in columns:
         found["next_observation"] = None
-    if done := find(DONE, taken):
+    if done := find(DONE_NAMES, taken):
         flags = found | given
         if flags["terminated"]:
             found["truncated"] = found["truncated"] or done
@@ -82,26 +85,26 @@ def with_usual(columns: Mapping[str, Any], table: Table) -> dict[str, Any]:
                 f"can follow such a row, truncated to {done} if a time limit cut the episode short, or "
                 "terminated to None to leave the column out."
             )
-    roles = {role: value for role, value in (found | given).items() if value}
+    meanings = {meaning: value for meaning, value in (found | given).items() if value}
     present = f"{table.title} has {listing(table.names)}."
-    for role in ("observation", "action", "reward"):
-        if role not in roles:
-            raise ConfigError(f"columns must say where the {role} is. {present}")
-    if not roles.keys() & {"episode", "terminated", "truncated"} and "episode" not in columns:
+    for meaning in ("observation", "action", "reward"):
+        if meaning not in meanings:
+            raise ConfigError(f"columns must say where the {meaning} is. {present}")
+    if not meanings.keys() & {"episode", "terminated", "truncated"} and "episode" not in columns:
         raise ConfigError(
             f"columns must say where episodes end: by episode, terminated or truncated. If the log is one "
             f"episode, set episode to None. {present}"
         )
-    return roles
+    return meanings
 
 
-def groups(role: str, given: Any, space: Space | None, table: Mapping[str, Column]) -> dict[Key, list[str]]:
+def groups(kind: str, given: Names, space: Space | None, table: Mapping[str, Column]) -> dict[Key, list[str]]:
     """The columns of each leaf of an observation or action, by the leaf's key under that."""
     if isinstance(given, dict):
         found = {
-            (name, *key): c
+            (name, *key): group
             for name, part in given.items()
-            for key, c in groups(role, part, None, table).items()
+            for key, group in groups(kind, part, None, table).items()
         }
     elif isinstance(given, str):
         found = {(): [given]}
@@ -112,27 +115,27 @@ def groups(role: str, given: Any, space: Space | None, table: Mapping[str, Colum
     if space and found.keys() != (wanted := {key for key, _, _ in space.leaves(())}):
         parts = ", ".join(sorted(".".join(key) for key in wanted))
         advice = f"a mapping with the keys {parts}" if space.children else "a list of columns"
-        raise ConfigError(f"columns: the space of {role} is {space}, so give {advice}.")
+        raise ConfigError(f"columns: the space of {kind} is {space}, so give {advice}.")
     return found
 
 
 def space_of(leaves: Mapping[Key, Column], *, is_action: bool) -> Space:
     """The space that these values suggest. Empty cells do not count."""
     if () not in leaves:
-        parts = dict.fromkeys(key[0] for key in leaves)
-        within = ({key[1:]: leaf for key, leaf in leaves.items() if key[0] == name} for name in parts)
-        children = (space_of(part, is_action=is_action) for part in within)
-        return Space("Dict", children=tuple(sorted(zip(parts, children, strict=True))))
+        children = []
+        for name in sorted({key[0] for key in leaves}):
+            within = {key[1:]: leaf for key, leaf in leaves.items() if key[0] == name}
+            children.append((name, space_of(within, is_action=is_action)))
+        return Space("Dict", children=tuple(children))
     values, labels = leaves[()].values, leaves[()].labels
     shape = values.shape[1:]
     found: spaces.Space[Any]
     if labels is not None:
         found = spaces.Discrete(len(labels))
+    elif not is_action and values.dtype == np.uint8 and len(shape) > 1:
+        found = spaces.Box(0, 255, shape, np.uint8)
     elif not is_action:
-        is_image = values.dtype == np.uint8 and len(shape) > 1
-        found = (
-            spaces.Box(0, 255, shape, np.uint8) if is_image else spaces.Box(-np.inf, np.inf, shape or (1,))
-        )
+        found = spaces.Box(-np.inf, np.inf, shape or (1,))
     else:
         low, high = (np.atleast_1d(extreme(values, 0)).astype(float) for extreme in (np.nanmin, np.nanmax))
         if (values > np.floor(values)).any() or (high - low >= _MOST_CHOICES).any():
@@ -144,7 +147,7 @@ def space_of(leaves: Mapping[Key, Column], *, is_action: bool) -> Space:
     return Space.of(found, "action" if is_action else "observation")
 
 
-def given_space(argument: str, value: Any) -> Space | None:
+def given_space(argument: str, value: object) -> Space | None:
     """A Gymnasium space, `{class: name, argument: value}` for one, or what `stored_form` made of one."""
     if value is None:
         return None
@@ -165,6 +168,6 @@ def given_space(argument: str, value: Any) -> Space | None:
     return Space.of(value, argument.removesuffix("_space"))
 
 
-def stored_form(space: Space) -> Any:
+def stored_form(space: Space) -> dict[str, Any]:
     """A space as a checkpoint or a config holds it."""
     return names.plain(dataclasses.asdict(space))

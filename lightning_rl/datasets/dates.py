@@ -1,10 +1,10 @@
 """Dates as people write them. One order of day, month and year holds for a whole column."""
 
-from typing import Any
+import functools
 
 import numpy as np
 
-from lightning_rl.datasets.tables import Texts
+from lightning_rl.datasets.tables import Series, Texts, matches
 
 _YEAR = r"(?:19|20)\d\d"
 _MONTH_AND_YEAR = rf"(0?[1-9]|1[0-2])[./-]({_YEAR})"
@@ -16,11 +16,7 @@ _ADVICE = "Write dates as 2025-01-31."
 
 def are_dates(column: Texts, is_filled: np.ndarray) -> bool:
     """Whether a time column whose texts are all numbers means dates by them, such as 01.2025 or 31012025."""
-    texts = column.distinct[is_filled]
-
-    def has(pattern: str) -> Any:
-        return texts.str.fullmatch(f"(?:{pattern})")
-
+    has = functools.partial(matches, column.distinct[is_filled])
     days_and_months = has(r"[0-3]\d\.(?:0[1-9]|1[0-2])").all() and has(r"0.*").any()
     years_and_parts = has(rf"{_YEAR}\.\d\d?").all() and has(r".*\.\d").any() and has(r".*\.\d0").any()
     return bool(days_and_months or years_and_parts or has(rf"{_MONTH_AND_YEAR}|\d{{3,4}}{_YEAR}").all())
@@ -38,7 +34,7 @@ def seconds(column: Texts, is_filled: np.ndarray, *, only_orders: bool) -> np.nd
     texts = column.distinct.str.replace(f"^{_MONTH_AND_YEAR}$", r"\2-\1", regex=True)
     texts = texts.str.replace(rf"^(\d\d?)(\d\d)({_YEAR})$", r"\1/\2/\3", regex=True)
 
-    def parse(dates: Any, form: str) -> np.ndarray:
+    def parse(dates: Series, form: str) -> np.ndarray:
         moments = pandas.to_datetime(dates, errors="coerce", utc=True, format=form)
         return np.array((moments - pandas.Timestamp(0, tz="UTC")).dt.total_seconds(), float)
 
@@ -50,11 +46,14 @@ def seconds(column: Texts, is_filled: np.ndarray, *, only_orders: bool) -> np.nd
         time_of_day = parse("1970-01-01 " + clock.fillna("00:00"), "mixed")
         days = first + "-" + second + "-" + third
         forms = ["%d-%m-%Y", "%m-%d-%Y", "%Y-%m-%d", "%d-%m-%y", "%m-%d-%y"]
-        forms += [] if (mark == ".").any() else ["%y-%m-%d"]
+        if not (mark == ".").any():
+            forms.append("%y-%m-%d")
         readings += [parse(days, form) + time_of_day for form in forms]
     best, *others = sorted(readings, key=lambda reading: np.isnan(reading[is_filled]).sum())
     column.refuse(np.isnan(best) & is_filled, f"is no number, or no date like the others. {_ADVICE}")
-    for other in (other for other in others if not np.isnan(other[is_filled]).any()):
+    for other in others:
+        if np.isnan(other[is_filled]).any():
+            continue
         ranks = [np.unique(reading[is_filled], return_inverse=True)[1] for reading in (best, other)]
         if not (only_orders and (ranks[0] == ranks[1]).all()):
             column.refuse((best != other) & is_filled, f"could be either of two dates. {_ADVICE}")

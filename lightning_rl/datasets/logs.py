@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
@@ -11,8 +11,8 @@ from gymnasium import spaces
 
 from lightning_rl.core import names
 from lightning_rl.core.fields import DONE, MASK, REWARD, TERMINATED, TRUNCATED, Fields
-from lightning_rl.datasets import columns as meanings
 from lightning_rl.datasets.cells import Column, read_columns
+from lightning_rl.datasets.columns import DONE_NAMES, USUAL, groups, space_of, with_usual
 from lightning_rl.datasets.tables import Table, folded
 from lightning_rl.datasets.transitions import Transitions
 from lightning_rl.envs.checks import outside
@@ -22,6 +22,9 @@ from lightning_rl.specs import EnvSpec, Key, Space
 
 #: The names of a column that may order the rows.
 _TIMES = ("time", "timestamp", "datetime", "date", "day", "step", "timestep", "t", "frame_index")
+_EMPTY = "the cell is empty or marks a missing value."
+#: For each leaf of a space: the names of its columns, and their values side by side.
+_Leaves: TypeAlias = dict[Key, tuple[list[str], Column]]
 
 
 def read_log(
@@ -40,25 +43,25 @@ def read_log(
         floats: The type of floats.
         info_keys: The numbers from an env's `info` that the table must hold too.
     """
-    named = {role: value for role, value in columns.items() if role != "categories"}
-    usual = (name for role, found in meanings.USUAL.items() if role not in named for name in found)
+    named = {meaning: value for meaning, value in columns.items() if meaning != "categories"}
+    usual = (name for meaning, found in USUAL.items() if meaning not in named for name in found)
     table = Table(source, [*names.strings(named), *usual])
-    roles = meanings.with_usual(columns, table) | {"info": {key: _info(table, key) for key in info_keys}}
+    meanings = with_usual(columns, table) | {"info": {key: _info(table, key) for key in info_keys}}
     uses: dict[str, set[str]] = {}
-    for role, value in roles.items():
+    for meaning, value in meanings.items():
         for name in names.strings(value):
-            uses.setdefault(name, set()).add(role)
-    if "action" not in known and len(action := [*names.strings(roles["action"])]) == 1:
+            uses.setdefault(name, set()).add(meaning)
+    if "action" not in known and len(action := [*names.strings(meanings["action"])]) == 1:
         uses[action[0]].add("choice")
     listed = columns.get("categories", {})
     if unused := listed.keys() - uses.keys():
         raise ConfigError(f"columns: categories names {min(unused)}, which is in no observation or action.")
     categories = known.get("categories", {}) | listed
     dtype = torch.zeros((), dtype=floats).numpy().dtype
-    log = _Log(table, roles, read_columns(table, uses, dtype, categories), dtype)
+    log = _Log(table, meanings, read_columns(table, uses, dtype, categories), dtype)
     if "time" not in columns:
         log.check_order()
-    if "next_observation" not in roles.keys() | columns.keys():
+    if "next_observation" not in meanings.keys() | columns.keys():
         log.check_successors()
     rows = log.transitions(known, categories, floats)
     if "terminated" not in columns:
@@ -109,39 +112,32 @@ def _check_losses(rows: Transitions, title: str) -> None:
             )
 
 
-def _text_columns(
-    spec: EnvSpec, found: Mapping[str, Mapping[Key, tuple[list[str], Column]]]
-) -> dict[str, str]:
+def _text_columns(spec: EnvSpec, found: Mapping[str, _Leaves]) -> dict[str, str]:
     """The column of each part of the observation and action that has a text for each of its values."""
-    return {
-        ".".join((role, *key)): group[0]
-        for role in ("observation", "action")
-        for key, _, leaf in getattr(spec, role).leaves(())
-        for group, column in [found[role][key]]
-        if column.labels and leaf == Space.of(spaces.Discrete(len(column.labels)), role)
-    }
+    texts = {}
+    for key, leaf in (spec.observations | spec.actions).items():
+        group, column = found[key[0]][key[1:]]
+        if column.labels and leaf == Space.of(spaces.Discrete(len(column.labels)), key[0]):
+            texts[".".join(key)] = group[0]
+    return texts
 
 
 class _Log:
     """The rows that are not blank, by episode and then by time."""
 
     def __init__(
-        self, table: Table, roles: dict[str, Any], cells: dict[str, Column], dtype: np.dtype[Any]
+        self, table: Table, meanings: dict[str, Any], cells: dict[str, Column], dtype: np.dtype[Any]
     ) -> None:
-        self._table, self._roles, self._cells, self._dtype = table, roles, cells, dtype
+        self._table, self._meanings, self._cells, self._dtype = table, meanings, cells, dtype
         blank = np.logical_and.reduce([column.is_empty() for column in cells.values()])
         if blank.all():
             raise ConfigError(f"dataset: {table.title} has no rows.")
-        self._order: Any = np.flatnonzero(~blank).astype(np.int32 if len(blank) < 2**31 else np.int64)
+        self._order: np.ndarray = np.flatnonzero(~blank).astype(np.int32 if len(blank) < 2**31 else np.int64)
         for name in self._names("reward", "action", "observation"):
             self._check_total(name)
-        for role in (role for role in ("time", "episode") if role in roles):
-            keys = cells[roles[role]].values[self._order]
-            self._refuse(
-                cells[roles[role]].is_empty()[self._order],
-                roles[role],
-                "the cell is empty or marks a missing value.",
-            )
+        for name in self._names("time", "episode"):
+            self._refuse(cells[name].is_empty()[self._order], name, _EMPTY)
+            keys = cells[name].values[self._order]
             if (keys[1:] < keys[:-1]).any():
                 self._order = self._order[np.argsort(keys, kind="stable")]
         if len(self._order) < len(blank) or (self._order[1:] < self._order[:-1]).any():
@@ -158,13 +154,14 @@ class _Log:
         if is_sum and np.count_nonzero(above) > 5 and not (abs(above) >= abs(last)).any():
             raise self._table.error(end, name, "it is the sum of the rows above. Remove the row of totals.")
 
-    def _unused(self, candidates: Sequence[str], role: str) -> tuple[str, np.ndarray] | None:
-        """The first of these columns that has no role yet and could have this one, and its numbers."""
+    def _unused(self, candidates: Sequence[str], meaning: str) -> tuple[str, np.ndarray] | None:
+        """The first of these columns that has no meaning yet and could have this one, and its numbers."""
         used = {*map(folded, self._cells)}
-        for name in (name for name in candidates if self._table.places(name) and folded(name) not in used):
-            with contextlib.suppress(ConfigError):
-                column = read_columns(self._table, {name: [role]}, self._dtype, {})[name]
-                return name, column.values[self._order].reshape(len(self._order), -1)
+        for name in candidates:
+            if self._table.places(name) and folded(name) not in used:
+                with contextlib.suppress(ConfigError):
+                    column = read_columns(self._table, {name: [meaning]}, self._dtype, {})[name]
+                    return name, column.values[self._order].reshape(len(self._order), -1)
         return None
 
     def check_order(self) -> None:
@@ -179,7 +176,9 @@ class _Log:
 
     def check_successors(self) -> None:
         """Ask about a column of next observations that disagrees with the following row."""
-        for name in (name for name in self._names("observation") if self._cells[name].labels is None):
+        for name in self._names("observation"):
+            if self._cells[name].labels is not None:
+                continue
             seen = self._cells[name].values.reshape(len(self._order), -1)
             found = self._unused([f"next_{name}", f"{name}_next"], "reward")
             if found and found[1].shape == seen.shape:
@@ -194,53 +193,51 @@ class _Log:
         if (rows := np.flatnonzero(bad.reshape(len(bad), -1).any(1))).size:
             raise self._table.error(int(self._order[rows].min()), name, problem)
 
-    def _refuse_empty(self, name: str, needed: Any) -> None:
-        problem = "the cell is empty or marks a missing value. Fill it in, or remove the episode."
+    def _refuse_empty(self, name: str, needed: np.ndarray | bool) -> None:
+        problem = f"{_EMPTY} Fill it in, or remove the episode."
         if self._cells[name].labels is not None:
             problem += " If a text such as NA is meant, list the column's texts under categories."
         self._refuse(self._cells[name].is_empty() & needed, name, problem)
 
-    def _names(self, *roles: str) -> list[str]:
-        return list(names.strings([self._roles.get(role) for role in roles]))
+    def _names(self, *meanings: str) -> list[str]:
+        return list(names.strings([self._meanings.get(meaning) for meaning in meanings]))
 
     def _numbers(self, name: str) -> np.ndarray:
         column = self._cells[name]
         if column.labels is not None:
             raise ConfigError(f"columns: {name} holds categories, and must hold numbers.")
-        if column.values[0].size != 1:
-            raise ConfigError(
-                f"columns: {name} must have one number in each row, not {column.values[0].size}."
-            )
+        if (size := column.values[0].size) != 1:
+            raise ConfigError(f"columns: {name} must have one number in each row, not {size}.")
         return column.values.reshape(-1)
 
-    def _flag(self, role: str) -> np.ndarray:
-        if role not in self._roles:
+    def _flag(self, meaning: str) -> np.ndarray:
+        if meaning not in self._meanings:
             return np.zeros(len(self._order), bool)
-        values = self._numbers(self._roles[role])
+        values = self._numbers(self._meanings[meaning])
         bad = (values != 0) & (values != 1) & ~np.isnan(values)
-        problem = f"{role} must be true or false, or 1 or 0. If this is no such flag, set {role} to None."
-        self._refuse(bad, self._roles[role], problem)
+        problem = (
+            f"{meaning} must be true or false, or 1 or 0. If this is no such flag, set {meaning} to None."
+        )
+        self._refuse(bad, self._meanings[meaning], problem)
         return values == 1
 
     def _ends(self) -> tuple[np.ndarray, ...]:
         """For each row, whether it terminates, ends an episode, has an action, precedes a row without."""
-        terminated, changes = self._flag("terminated"), np.ones(len(self._order), bool)
-        changes[:-1] = False
-        if "episode" in self._roles:
-            episode = self._cells[self._roles["episode"]].values
+        terminated, truncated = self._flag("terminated"), self._flag("truncated")
+        changes = np.append(np.zeros(len(self._order) - 1, bool), True)
+        if "episode" in self._meanings:
+            episode = self._cells[self._meanings["episode"]].values
             changes[:-1] = episode[1:] != episode[:-1]
-        truncated = self._flag("truncated")
         last = terminated | truncated | changes
-        if folded(self._roles.get("terminated", "")) in map(folded, meanings.DONE):
+        if folded(self._meanings.get("terminated", "")) in map(folded, DONE_NAMES):
             terminated &= ~truncated
-        if "time" in self._roles:
-            time = self._cells[self._roles["time"]].values
+        if "time" in self._meanings:
+            time = self._cells[self._meanings["time"]].values
             again = np.append(False, (time[1:] == time[:-1]) & ~last[:-1])
-            self._refuse(again, self._roles["time"], "its episode has another row for this time.")
+            self._refuse(again, self._meanings["time"], "its episode has another row for this time.")
         # An episode's last row may hold only the observation that its last action led to.
-        decides = ~(
-            last & ~terminated & np.all([self._cells[n].is_empty() for n in self._names("action")], 0)
-        )
+        lacks_action = np.all([self._cells[name].is_empty() for name in self._names("action")], 0)
+        decides = ~(last & ~terminated & lacks_action)
         for name in self._names("observation", "action_mask"):
             self._refuse_empty(name, True)
         for name in self._names("action", "reward", "terminated", "truncated", "next_observation", "info"):
@@ -263,13 +260,17 @@ class _Log:
         self, known: Mapping[str, Any], listed: Mapping[str, Any], floats: torch.dtype
     ) -> Transitions:
         terminated, last, decides, shown = self._terminated, self._last, self._decides, self._shown
-        roles, cells, fields = self._roles, self._cells, dict(known)
-        found: dict[str, dict[Key, tuple[list[str], Column]]] = {}
-        for role in (role for role in ("observation", "action", "next_observation") if role in roles):
-            kind = role.removeprefix("next_")
-            groups = meanings.groups(role, roles[role], fields.get(kind), cells)
-            found[role] = {key: (group, self._joined(group)) for key, group in groups.items()}
-            text = {name: labels for name in self._names(role) if (labels := cells[name].labels) is not None}
+        meanings, cells, fields = self._meanings, self._cells, dict(known)
+        found: dict[str, _Leaves] = {}
+        for meaning in ("observation", "action", "next_observation"):
+            if meaning not in meanings:
+                continue
+            kind = meaning.removeprefix("next_")
+            by_key = groups(meaning, meanings[meaning], fields.get(kind), cells)
+            found[meaning] = {key: (group, self._joined(group)) for key, group in by_key.items()}
+            text = {
+                name: labels for name in self._names(meaning) if (labels := cells[name].labels) is not None
+            }
             if kind in fields and (unlisted := text.keys() - listed.keys()):
                 raise ConfigError(
                     f"columns: {min(unlisted)} holds text, and its space does not say which number each "
@@ -277,17 +278,17 @@ class _Log:
                 )
             fields["categories"] = fields.get("categories", {}) | text
             if kind not in fields:
-                leaves = {key: column for key, (_, column) in found[role].items()}
-                fields[kind] = meanings.space_of(leaves, is_action=role == "action")
+                leaves = {key: column for key, (_, column) in found[meaning].items()}
+                fields[kind] = space_of(leaves, is_action=meaning == "action")
         spec = EnvSpec(**fields)
         if "text_columns" not in known:
             spec = dataclasses.replace(spec, text_columns=_text_columns(spec, found))
         for key, (group, column) in found.get("next_observation", {}).items():
             if column.labels != (own := found["observation"][key])[1].labels:
                 raise ConfigError(f"columns: {group[0]} must have the same categories as {own[0][0]}.")
-        if "action_mask" in roles:
+        if "action_mask" in meanings:
             spec = dataclasses.replace(spec, action_mask=spec.action_mask or "action_mask")
-        layout = Layout(spec, tuple(roles["info"]), floats)
+        layout = Layout(spec, tuple(meanings["info"]), floats)
         stored: Fields = {}
         for part, leaves_found in found.items():
             prefix = ("next", "observation") if part == "next_observation" else (part,)
@@ -298,43 +299,41 @@ class _Log:
             stored[MASK] = self._mask(spec)
             problem = "its row's action_mask forbids this action. Correct one of them."
             self._refuse(forbidden(stored, spec).numpy() & decides, self._names("action")[0], problem)
-        numbers = {REWARD: roles["reward"]} | {("next", "info", k): c for k, c in roles["info"].items()}
+        numbers = {REWARD: meanings["reward"]} | {("next", "info", k): c for k, c in meanings["info"].items()}
         ends = {key: self._numbers(name).astype(self._dtype) for key, name in numbers.items()}
         ends |= {TERMINATED: terminated, TRUNCATED: last & ~terminated, DONE: last}
         stored |= {key: torch.from_numpy(values)[:, None] for key, values in ends.items()}
         dangling = last & ~terminated & decides & ~shown
         index = torch.from_numpy(np.flatnonzero(decides).astype(self._order.dtype))
         return Transitions(
-            layout, stored, index, None if "next_observation" in roles else torch.from_numpy(dangling)
+            layout, stored, index, None if "next_observation" in meanings else torch.from_numpy(dangling)
         )
 
     def _checked(
-        self, role: str, group: list[str], column: Column, leaf: Space, used: np.ndarray
+        self, meaning: str, group: list[str], column: Column, leaf: Space, used: np.ndarray
     ) -> torch.Tensor:
-        if column.values[0].size != leaf.size:
+        if (size := column.values[0].size) != leaf.size:
             raise ConfigError(
-                f"columns: {', '.join(group)} give {column.values[0].size} numbers in each row, but the "
-                f"space of {role} is {leaf}."
+                f"columns: {', '.join(group)} give {size} numbers in each row, but the "
+                f"space of {meaning} is {leaf}."
             )
         values = column.values.reshape(-1, *leaf.shape)
         values = values if values.flags.writeable else values.copy()
         if not (leaf.is_box and leaf.dtype.startswith("float")):
             bad = values > np.floor(values)
-            bad |= False if leaf.is_box else outside(leaf, torch.from_numpy(values)).numpy()
+            if not leaf.is_box:
+                bad |= outside(leaf, torch.from_numpy(values)).numpy()
             bad = bad.reshape(len(bad), -1) & used[:, None]
             name = group[int(bad.any(0).argmax())] if len(group) == leaf.size else " or ".join(group)
-            self._refuse(bad, name, f"the value is not in the space of {role}, {leaf}.")
+            self._refuse(bad, name, f"the value is not in the space of {meaning}, {leaf}.")
         return torch.from_numpy(values)
 
     def _mask(self, spec: EnvSpec) -> torch.Tensor:
-        if "action_mask" not in self._roles or "next_observation" in self._roles:
+        if "action_mask" not in self._meanings or "next_observation" in self._meanings:
             raise ConfigError(
                 "columns: an action_mask needs the columns that hold it, and a log without next_observation. "
                 "Give those, or set one of the two to None."
             )
-        group, choices = (
-            self._names("action_mask"),
-            Space("MultiBinary", (sum(spec.action.choices),), "int8", (0,), (1,)),
-        )
-        everywhere = np.ones(len(self._order), bool)
+        group, everywhere = self._names("action_mask"), np.ones(len(self._order), bool)
+        choices = Space("MultiBinary", (sum(spec.action.choices),), "int8", (0,), (1,))
         return self._checked("action_mask", group, self._joined(group), choices, everywhere).bool()

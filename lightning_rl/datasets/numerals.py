@@ -1,11 +1,10 @@
 """Numbers as spreadsheets write them. One decimal mark holds for a whole table."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import numpy as np
 
-from lightning_rl.datasets.tables import Texts
+from lightning_rl.datasets.tables import Texts, matches
 
 _LEAD = r"[-+]?[1-9]\d{0,2}"
 _OTHER = {".": ",", ",": "."}
@@ -15,10 +14,6 @@ _PLAIN = "Export numbers without thousands separators, or read the file with pan
 def _grouped(mark: str) -> str:
     """The pattern of a number in which this mark may separate thousands."""
     return rf"{_LEAD}(?:[{mark}]\d{{3}})+(?:[{_OTHER[mark]}]\d+)?"
-
-
-def _matches(texts: Any, pattern: str) -> np.ndarray:
-    return np.asarray(texts.str.fullmatch(pattern), bool)
 
 
 class Numerals:
@@ -36,15 +31,15 @@ class Numerals:
         self.column = column
         texts = column.distinct.str.normalize("NFKC").str.lower().str.replace("\N{MINUS SIGN}", "-")
         texts = texts.replace(dict(words))
-        spaced = _matches(texts, rf"{_LEAD}(?:[ ']\d{{3}})+(?:[.,]\d+)?")
+        spaced = matches(texts, rf"{_LEAD}(?:[ ']\d{{3}})+(?:[.,]\d+)?")
         self._texts = texts.mask(spaced, texts.str.replace("[ ']", "", regex=True))
         #: By mark: the texts in which it may be either kind, in which it groups, and in which it is decimal.
-        self.unclear = {mark: _matches(texts, rf"{_LEAD}[{mark}]\d{{3}}") for mark in _OTHER}
-        self.groups = {mark: _matches(texts, _grouped(mark)) & ~self.unclear[mark] for mark in _OTHER}
+        self.unclear = {mark: matches(texts, rf"{_LEAD}[{mark}]\d{{3}}") for mark in _OTHER}
+        self.groups = {mark: matches(texts, _grouped(mark)) & ~self.unclear[mark] for mark in _OTHER}
         self.values = self.read(self.groups)
         self.decimal = {
             mark: self.groups[other]
-            | (_matches(texts, f".*[{mark}].*") & ~np.isnan(self.values))
+            | (matches(texts, f".*[{mark}].*") & ~np.isnan(self.values))
             & ~(self.unclear[mark] | self.groups[mark])
             for mark, other in _OTHER.items()
         }
@@ -59,8 +54,8 @@ class Numerals:
 
     def has_uneven_zeros(self, mark: str) -> bool:
         """Whether it has both 900 and 1.200, which no program writes if the mark is a decimal one."""
-        padded = self.unclear[mark] & _matches(self._texts, ".*0")
-        return bool(padded.any() and _matches(self._texts, r"[-+]?[1-9]\d*").any())
+        padded = self.unclear[mark] & matches(self._texts, ".*0")
+        return bool(padded.any() and matches(self._texts, r"[-+]?[1-9]\d*").any())
 
 
 def settle_marks(columns: Sequence[Numerals], parsed: Mapping[str, np.ndarray]) -> None:

@@ -62,8 +62,9 @@ def _hashes(rows: Transitions, lengths: np.ndarray) -> list[int]:
     """A number for each episode, from its observations and actions. Equal episodes get successive ones."""
     spec, by_row = rows.layout.spec, np.zeros(len(rows), np.uint64)
     for key, leaf in sorted((spec.observations | spec.actions).items()):
-        # Images would take long, and no return is estimated from them.
-        for column in () if leaf.is_image else rows.column(key).float().reshape(len(rows), -1).numpy().T:
+        if leaf.is_image:  # It would take long, and no return is estimated from images.
+            continue
+        for column in rows.column(key).float().reshape(len(rows), -1).numpy().T:
             by_row = (by_row + column.view(np.uint32) + 1) * np.uint64(0x9E3779B97F4A7C15)
             by_row ^= by_row >> np.uint64(29)
     sums = np.add.reduceat(by_row, lengths.cumsum() - lengths) >> np.uint64(2)

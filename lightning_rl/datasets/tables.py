@@ -9,13 +9,16 @@ import re
 import unicodedata
 import warnings
 import zipfile
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from typing import IO, Any, TypeAlias
 
 import fsspec
 import numpy as np
 
 from lightning_rl.errors import ConfigError, require, suggestion
+
+#: A `pandas.Series`. pandas is optional, so it is imported only once a table is read.
+Series: TypeAlias = Any
 
 _BLOCK_ROWS = 200_000
 _TITLE_ROWS = 50
@@ -26,7 +29,7 @@ _FILES = (*_TEXT_FILES, *_WORKBOOKS, ".parquet", ".npz")
 _DECIMAL = re.compile(r"[-+]?(0\.\d+|\d+\.(\d\d?|\d{4,}|\d+[eE][-+]?\d+))")
 
 
-def is_table(dataset: Any) -> bool:
+def is_table(dataset: object) -> bool:
     """Whether a dataset is a table, and not Minari's or an iterable of episodes."""
     if isinstance(dataset, (str, os.PathLike)):
         return os.fspath(dataset).lower().endswith(_FILES) or os.path.isfile(dataset)
@@ -48,20 +51,20 @@ class Texts:
     """A column that is not of numbers, as its distinct texts.
 
     Attributes:
-        distinct: A Series of them, without the spaces around them. The last is that of empty cells.
+        distinct: The texts, without the spaces around them. The last is that of empty cells.
         codes: For each row, the place of its text.
     """
 
     table: "Table"
     name: str
-    distinct: Any
+    distinct: Series
     codes: np.ndarray
 
-    def first(self, where: Any) -> int:
+    def first(self, where: np.ndarray | Series) -> int:
         """The first row whose text is one of those that `where` marks."""
         return int(np.asarray(where, bool)[self.codes].argmax())
 
-    def refuse(self, where: Any, problem: str) -> None:
+    def refuse(self, where: np.ndarray | Series, problem: str) -> None:
         """Raise if `where` marks a text. `problem` goes on from that text."""
         if np.any(where):
             row = self.first(where)
@@ -81,7 +84,7 @@ class Table:
     """
 
     def __init__(self, source: Any, expected: Collection[str]) -> None:
-        self.pandas: Any = require("pandas", "tables", "A table as dataset")
+        self.pandas = require("pandas", "tables", "A table as dataset")
         is_file = isinstance(source, (str, os.PathLike))
         self._source: Any = os.fspath(source) if is_file else source
         self.title = self._source if is_file else "dataset"
@@ -123,15 +126,15 @@ class Table:
             cause = " ".join(str(error).removeprefix("Error tokenizing data. C error:").split())
             raise ConfigError(f"dataset: cannot read {self.title}: {cause}") from error
 
-    def _open(self) -> Any:
+    def _open(self) -> fsspec.core.OpenFile:
         if self._kind in _TEXT_FILES:
             return fsspec.open(self._source, "rt", "infer", "utf-8-sig", newline="")
         return fsspec.open(self._source, "rb")
 
-    def _parquet(self, file: Any) -> Any:
+    def _parquet(self, file: IO[bytes]) -> Any:
         return require("pyarrow.parquet", "tables", "A Parquet file").ParquetFile(file, pre_buffer=False)
 
-    def _columns(self, expected: set[str]) -> Any:
+    def _columns(self, expected: set[str]) -> Iterable[object]:
         if self._kind is None:
             if hasattr(self._source, "columns"):
                 index = [name for name in self._source.index.names if name and name not in self._source]
@@ -150,7 +153,7 @@ class Table:
         self._sample = tops[self.separator][self._header :]
         return tops[self.separator][self._header - 1]
 
-    def _choose_sheet(self, file: Any, expected: set[str]) -> Any:
+    def _choose_sheet(self, file: IO[bytes], expected: set[str]) -> list[str]:
         require("openpyxl", "tables", "An Excel workbook")
         sheets = self.pandas.read_excel(
             file, None, header=None, dtype=object, na_filter=False, engine="openpyxl"
@@ -239,7 +242,7 @@ class Table:
 
     def _blocks(
         self, places: Mapping[str, int], text: Collection[str], floats: Mapping[str, np.dtype[Any]]
-    ) -> dict[str, list[Any]]:
+    ) -> dict[str, list[Series]]:
         """A text file's columns in runs of rows, so that its numbers are never all held at full width."""
         numeric = [place for name, place in places.items() if name not in text]
         cells = (row[place] for row in self._sample for place in numeric if place < len(row))
@@ -261,7 +264,7 @@ class Table:
             "na_values": [""],
             "dtype": {places[name]: str for name in text},
         }
-        blocks: dict[str, list[Any]] = {name: [] for name in places}
+        blocks: dict[str, list[Series]] = {name: [] for name in places}
         with self._open() as file, warnings.catch_warnings():
             warnings.simplefilter("ignore", self.pandas.errors.ParserWarning)
             for block in self.pandas.read_csv(file, chunksize=_BLOCK_ROWS, **options):
@@ -276,6 +279,11 @@ class Table:
                         part = self.pandas.Series(narrowed(part.to_numpy(), floats[name]))
                     blocks[name].append(part)
         return blocks
+
+
+def matches(texts: Series, pattern: str) -> np.ndarray:
+    """For each text, whether the whole of it fits the pattern."""
+    return np.asarray(texts.str.fullmatch(f"(?:{pattern})"), bool)
 
 
 def narrowed(values: np.ndarray, floats: np.dtype[Any]) -> np.ndarray:

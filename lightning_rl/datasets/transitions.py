@@ -71,15 +71,15 @@ class Transitions:
         )
         return [len(self), *(zlib.crc32(values.data) for values in telling)]
 
-    def chunks(self, ranks: Ranks, lanes: int, delay: int) -> Iterator[Fields]:
-        """This rank's share as `[lanes, time]` chunks; every rank gets equally many.
+    def chunks(self, ranks: Ranks, num_envs: int, delay: int) -> Iterator[Fields]:
+        """This rank's share as `[num_envs, time]` chunks; every rank gets equally many.
 
-        An episode that is divided between two lanes is truncated there. Filler rows even the lanes
-        out, and `delay` more push the last real rows through the postproc.
+        An episode that is divided between two envs is truncated there. Filler rows give all envs the same
+        length, and `delay` more push the last real rows through the postproc.
         """
-        parts, rows = ranks.size * lanes, len(self)
-        edges = torch.arange(ranks.rank * lanes, (ranks.rank + 1) * lanes + 1) * rows // parts
-        steps, span = math.ceil(rows / parts) + delay, max(_CHUNK_ROWS // lanes, 1)
+        parts, rows = ranks.size * num_envs, len(self)
+        edges = torch.arange(ranks.rank * num_envs, (ranks.rank + 1) * num_envs + 1) * rows // parts
+        steps, span = math.ceil(rows / parts) + delay, max(_CHUNK_ROWS // num_envs, 1)
         for start in range(0, steps, span):
             index = edges[:-1, None] + torch.arange(start, min(start + span, steps))
             fields = self.take(index.clamp(max=rows - 1))

@@ -55,34 +55,32 @@ class Estimator:
         rows = np.concatenate([np.arange(starts[i], starts[i] + lengths[i]) for i in chosen])
         rows = np.sort(rng.permutation(rows)[:_MOST_ROWS])
         episode = starts[chosen].searchsorted(rows, "right") - 1
-        self._episode, self._horizon, self._leaves = torch.from_numpy(episode), horizon, spec.observations
+        self._episode, self._horizon = torch.from_numpy(episode), horizon
         self._rows, self._first = (episodes.take(torch.from_numpy(at)) for at in (rows, starts[chosen]))
-        self._inputs, self._actions = list(episodes.layout.inputs()), spec.actions
+        self._inputs, self._leaves = list(episodes.layout.inputs()), spec.observations | spec.actions
         # Of these rows only the reward counts: an end at the horizon is the time limit's doing.
         self._is_final = torch.from_numpy(rows - starts[chosen][episode] == horizon - 1)
         if episodes.dangling is not None:
             self._is_final |= episodes.dangling[episodes.index[rows]]
         self._moments = {
-            key: torch.std_mean(self._rows[key].double().reshape(len(rows), -1), 0)
-            for key in self._leaves | self._actions
+            key: torch.std_mean(self._rows[key].double().reshape(len(rows), -1), 0) for key in self._leaves
         }
         self._points, self._point = self._encode(self._rows).unique(dim=0, return_inverse=True)
-        numbers = sum(leaf.size for leaf in (self._leaves | self._actions).values())
+        numbers = sum(leaf.size for leaf in self._leaves.values())
         self._count = min(max(30, 3 * numbers), 100)
-        self._reach = self._usual_gap(torch.from_numpy(rng.permutation(len(rows))[:_MOST_PROBES]))
+        self._reach = self._usual_distance(torch.from_numpy(rng.permutation(len(rows))[:_MOST_PROBES]))
 
-    def _usual_gap(self, probes: Tensor) -> Tensor:
+    def _usual_distance(self, probes: Tensor) -> Tensor:
         """The distance within which 95% of the logged rows have one of another episode."""
-        gaps = []
+        least = []
         for rows in probes.split(256):
             apart = torch.cdist(self._points[self._point[rows]], self._points)[:, self._point]
-            gaps.append(apart.masked_fill_(self._episode[rows, None] == self._episode, math.inf).amin(1))
-        return torch.cat(gaps).quantile(0.95) + 1e-3
+            least.append(apart.masked_fill_(self._episode[rows, None] == self._episode, math.inf).amin(1))
+        return torch.cat(least).quantile(0.95) + 1e-3
 
     def _encode(self, fields: Fields) -> Tensor:
         """Observations and actions as points, in which every number has a like spread."""
-        parts = self._leaves | self._actions
-        return torch.cat([self._coordinates(key, leaf, fields[key]) for key, leaf in parts.items()], 1)
+        return torch.cat([self._coordinates(key, leaf, fields[key]) for key, leaf in self._leaves.items()], 1)
 
     def _coordinates(self, key: Key, leaf: Space, values: Tensor) -> Tensor:
         values, (spread, mean) = values.double().reshape(len(values), -1), self._moments[key]
@@ -103,12 +101,14 @@ class Estimator:
         both = torch.cat([acted(self._rows, ("next",)), acted(self._first)])
         queries, asked = both.unique(dim=0, return_inverse=True)
         value, terms, unsupported = self._evaluate(queries, *asked.tensor_split([len(self._point)]))
-        found = {"estimated_return": value, "logged_return": float(self._logged.mean())}
-        found |= {
+        metrics = {
+            "estimated_return": value,
+            "logged_return": float(self._logged.mean()),
             "estimated_return_low": value - margin(terms),
             "estimated_return_high": value + margin(terms),
+            "unsupported": unsupported,
         }
-        return found | {"unsupported": unsupported}, terms - terms.mean() + value
+        return metrics, terms - terms.mean() + value
 
     def _by_point(self, values: Tensor) -> Tensor:
         return values.new_zeros(len(self._points)).index_add_(0, self._point, values)
@@ -132,19 +132,16 @@ class Estimator:
         reward, steps = self._rows[REWARD][:, 0].double(), self._horizon
         goes_on = ~(self._rows[TERMINATED][:, 0] | self._is_final)
         neighbours = nearest(queries.float(), self._points.float(), self._count)
-        last, earlier = (
-            self._fit(queries, neighbours, c) for c in (torch.ones_like(goes_on), ~self._is_final)
-        )
+        last = self._fit(queries, neighbours, torch.ones_like(goes_on))
+        earlier = self._fit(queries, neighbours, ~self._is_final)
 
         def back_up(value: Tensor, left: int) -> Tensor:
             fit, parts = earlier if left else last
             return fit(self._by_point(parts * (reward + goes_on * value[following])))
 
         def used(flow: Tensor, fit: LocalFit, parts: Tensor) -> Tensor:
-            return (
-                torch.bincount(fit.neighbours.flatten(), flow.flatten(), len(self._points))[self._point]
-                * parts
-            )
+            by_point = torch.bincount(fit.neighbours.flatten(), flow.flatten(), len(self._points))
+            return by_point[self._point] * parts
 
         def move_on(visits: Tensor) -> Tensor:
             rows = used(visits[:, None] * earlier[0].shares, *earlier)

@@ -39,9 +39,8 @@ class LocalFit:
         rows = rows * (rows.cumsum(1) - rows < neighbours.shape[1])
         self.shares = rows / rows.sum(1, keepdim=True)
         # A neighbour without a share must not widen the range of values either.
-        self.neighbours = torch.where(
-            rows > 0, neighbours, neighbours.gather(1, rows.argmax(1, keepdim=True))
-        )
+        heaviest = neighbours.gather(1, rows.argmax(1, keepdim=True))
+        self.neighbours = torch.where(rows > 0, neighbours, heaviest)
         blocks = zip(*(part.split(_BLOCK) for part in (queries, self.neighbours, self.shares)), strict=True)
         self._weights = torch.cat([_weights(query, points[near], share) for query, near, share in blocks])
 

@@ -105,7 +105,9 @@ def _play(
             episodes[:, -len(metrics) :] = totals.take(...)
         measured += recording.measure(episodes[:, 1])
     wanted, given = envs.layout.info_names(), env_warnings.info_names
-    for name in (name for name in wanted if len(seeds) and name not in given):
+    for name in wanted:
+        if name in given or not len(seeds):
+            continue
         if likely_meant(name, wanted, given):
             raise absent(name, wanted, given)
         env_warnings.tell(_placed(absent(name, wanted, given)))

@@ -1,4 +1,4 @@
-"""A column that plainly has a role is used, or a message asks about it."""
+"""A column that plainly has a meaning is used, or a message asks about it."""
 
 import types
 
