@@ -63,11 +63,8 @@ class FastTD3(TD3):
         normalize_observations: bool | Literal["all"] = True,
         **kwargs: Any,
     ) -> None:
-        own: dict[str, Any] = {
-            "exploration_noise": exploration_noise,
-            "normalize_observations": normalize_observations,
-        }
-        super().__init__(critic_head=critic_head, tau=tau, **own | kwargs)
+        kwargs |= {"exploration_noise": exploration_noise, "normalize_observations": normalize_observations}
+        super().__init__(critic_head=critic_head, tau=tau, **kwargs)
 
 
 class TQC(SAC):

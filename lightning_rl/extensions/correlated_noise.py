@@ -35,9 +35,8 @@ class CorrelatedNoise(Extension):
     def build(self, networks: Networks) -> None:
         if not (space := networks.spec.action).is_box:
             raise self.refusal(f"needs Box actions, but the env's are {space}")
-        if not isinstance(
-            getattr(self.agent.actor, "head", None), (GaussianHead, TanhGaussianHead, DeterministicHead)
-        ):
+        head = getattr(self.agent.actor, "head", None)
+        if not isinstance(head, (GaussianHead, TanhGaussianHead, DeterministicHead)):
             raise self.refusal("needs an actor with a Gaussian, squashed Gaussian or deterministic head")
         self.size = space.size
 
@@ -55,7 +54,6 @@ class _Process(Explorer):
     def forward(self, distribution: Any, state: Tensor) -> tuple[Tensor, Tensor]:
         last, begun = state[:, :-1], state[:, -1:]
         new = torch.randn_like(last.contiguous())
-        noise = torch.where(
-            begun > 0, self.correlation * last + math.sqrt(1 - self.correlation**2) * new, new
-        )
+        mixed = self.correlation * last + math.sqrt(1 - self.correlation**2) * new
+        noise = torch.where(begun > 0, mixed, new)
         return distribution.sample(noise), torch.cat([noise, torch.ones_like(begun)], -1)

@@ -101,22 +101,20 @@ class Imitation(Extension):
         apart = torch.cdist(ours / spread, theirs / spread)
         distance = (apart.amin(0).mean() + apart.amin(1).mean()).item() / 2
         length = len(self.expert) / self.expert["next", "done"].sum().item()
-        return (
-            length * math.log(2) / (1 + distance) + self.env_reward * episode["next", "reward"].sum().item()
-        )
+        likeness = length * math.log(2) / (1 + distance)
+        return likeness + self.env_reward * episode["next", "reward"].sum().item()
 
     def _points(self, rows: TensorDict) -> Tensor:
         """`[rows, numbers]`: what is judged of evenly spaced raw rows."""
         rows = rows[:: math.ceil(len(rows) / _COMPARED)].cpu()
-        keys = [
-            key
-            for key in self.spec.observations
-            if not self.keys
-            or any(f"{'.'.join(key[1:] or key)}.".startswith(f"{name}.") for name in self.keys)
-        ]
-        parts = [rows[key] for key in keys] + [rows[("next", *key)] for key in keys if not self.actions]
-        for key, leaf in self.spec.actions.items() if self.actions else ():
-            parts.append(rows[key].double().clamp(*map(torch.from_numpy, leaf.bounds())))
+        judged = tuple(f"{name}." for name in self.keys) if self.keys else ""
+        keys = [key for key in self.spec.observations if f"{'.'.join(key[1:] or key)}.".startswith(judged)]
+        parts = [rows[key] for key in keys]
+        if self.actions:
+            for key, leaf in self.spec.actions.items():
+                parts.append(rows[key].double().clamp(*map(torch.from_numpy, leaf.bounds())))
+        else:
+            parts += [rows[("next", *key)] for key in keys]
         return torch.cat([part.reshape(len(rows), -1).float() for part in parts], 1)
 
     def objectives(self, objectives: Sequence[Objective]) -> list[Objective]:

@@ -51,9 +51,8 @@ class Lagrangian(Extension):
         self.episodes.ended.zero_()  # A dataset's episodes say nothing of this policy.
 
     def reward(self, rows: TensorDict) -> Tensor:
-        return (rows["next", "reward"] - self.multiplier * rows["next", "info", self.cost]) / (
-            1 + self.multiplier
-        )
+        penalty = self.multiplier * rows["next", "info", self.cost]
+        return (rows["next", "reward"] - penalty) / (1 + self.multiplier)
 
     def on_cycle_end(self, cycle: Cycle) -> None:
         own = torch.cat([self.episodes.ended, self.episodes.open.mean()[None] / self.ranks.size])
@@ -95,10 +94,8 @@ class _EpisodeCosts(Postproc):
         self.open = torch.zeros((), dtype=torch.float64)
 
     def __call__(self, chunk: TensorDict) -> TensorDict:
-        cost, done = (
-            chunk["next", "info", self.key][..., 0].cpu().double(),
-            chunk["next", "done"][..., 0].cpu(),
-        )
+        cost = chunk["next", "info", self.key][..., 0].cpu().double()
+        done = chunk["next", "done"][..., 0].cpu()
         real = chunk.get("valid", torch.ones_like(done)).cpu().view_as(done)
         is_over = done.flip(1).cumsum(1).flip(1) > 0  # The step's episode ends within this chunk.
         self.ended[0] += (self.open * is_over[:, 0]).sum() + (cost * (real & is_over)).sum()

@@ -25,9 +25,8 @@ def standardize(values: Tensor, weight: Tensor | None) -> Tensor:
     if weight is None:
         return values
     if values.shape != (by_row := _by_row(weight)).shape:
-        raise shape_error(
-            "standardize takes values [rows] and weight [rows, 1]", values=values, weight=weight
-        )
+        rule = "standardize takes values [rows] and weight [rows, 1]"
+        raise shape_error(rule, values=values, weight=weight)
     centred = values - (values * by_row).sum() / by_row.sum().clamp(min=1)
     variance = (centred.square() * by_row).sum() / (by_row.sum() - 1).clamp(min=1)
     return centred / (variance.sqrt() + 1e-8)

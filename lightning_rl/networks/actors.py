@@ -1,11 +1,12 @@
 """Ways to act that keep state for each env."""
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import Tensor, nn
 
 from lightning_rl.core.fields import Step
+from lightning_rl.networks.distributions import Action, Distribution
 
 
 class Decision(NamedTuple):
@@ -17,7 +18,7 @@ class Decision(NamedTuple):
         extras: `[rows, *shape]` for each of the actor's `extras`.
     """
 
-    action: Any
+    action: Action
     state: Tensor
     extras: Mapping[str, Tensor] = {}
 
@@ -56,6 +57,6 @@ class Explorer(nn.Module):
 
     state_size: int = 0
 
-    def forward(self, distribution: Any, state: Tensor) -> tuple[Any, Tensor]:
+    def forward(self, distribution: Distribution, state: Tensor) -> tuple[Action, Tensor]:
         """The actions, and the `[rows, state_size]` state for the next step."""
         raise NotImplementedError

@@ -35,9 +35,8 @@ class Embedder(nn.Module):
             self.parts.append(nn.Sequential(encoder, networks.latent(encoder.size, features)))
             self.size += features
         if pictures:
-            self.parts.append(
-                encoder := networks.encoder(pictures, functools.partial(_Down, channels=channels))
-            )
+            encoder = networks.encoder(pictures, functools.partial(_Down, channels=channels))
+            self.parts.append(encoder)
             self.size += encoder.size
 
     def forward(self, step: Step) -> Tensor:

@@ -135,7 +135,9 @@ class Ensemble(nn.Module):
 
     def first(self, x: Tensor) -> Tensor:
         """The first member's `[rows, outputs]`."""
-        for layer in self.layers if self.stacked else [self.layers[0]]:
+        if not self.stacked:
+            return self.layers[0](x)
+        for layer in self.layers:
             if isinstance(layer, StackedLinear):
                 x = torch.addmm(layer.bias[0], x, layer.weight[0])
             else:

@@ -43,11 +43,8 @@ class CriticHead(WithConstants):
             raise shape_error(f"{type(self).__name__}.target {rule}", **given)
 
     def _check_loss(self, outputs: Tensor, target: Tensor, columns: int) -> None:
-        if (
-            target.shape != (*outputs.shape[1:-1], columns)
-            or outputs.ndim < 3
-            or outputs.shape[-1] != self.size
-        ):
+        fits = target.shape == (*outputs.shape[1:-1], columns)
+        if not fits or outputs.ndim < 3 or outputs.shape[-1] != self.size:
             rule = f"takes outputs [critics, rows, {self.size}] and target [rows, {columns}]"
             raise shape_error(f"{type(self).__name__}.loss {rule}", outputs=outputs, target=target)
 

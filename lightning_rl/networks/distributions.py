@@ -9,7 +9,7 @@ Over a Box, `sample` can be given its standard normal `noise`, `[..., size]`.
 import functools
 import math
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Protocol, TypeAlias
 
 import torch
 import torch.nn.functional as F
@@ -22,6 +22,19 @@ from lightning_rl.specs import Space
 _HALF_LOG_2PI = 0.5 * math.log(2 * math.pi)
 # Finite, so that 0 * logit is 0 in an entropy and its gradient is never NaN.
 ILLEGAL = -1e30
+
+#: A tensor in the env's units, or a dictionary of actions that is nested as the action space is.
+Action: TypeAlias = Any
+
+
+class Distribution(Protocol):
+    """What an actor returns for a step."""
+
+    def sample(self) -> Action:
+        """The actions to explore with."""
+
+    def mode(self) -> Action:
+        """The actions to be judged by."""
 
 
 def _noise(like: Tensor, given: Tensor | None) -> Tensor:
@@ -198,23 +211,23 @@ class Perturbed:
 class Joint:
     """Independent distributions for the parts of a Dict or Tuple action."""
 
-    def __init__(self, parts: Mapping[str, Any]) -> None:
+    def __init__(self, parts: Mapping[str, "Categorical | Gaussian | Joint"]) -> None:
         self.parts = parts
 
-    def sample(self) -> dict[str, Any]:
+    def sample(self) -> dict[str, Action]:
         return {name: part.sample() for name, part in self.parts.items()}
 
-    def mode(self) -> dict[str, Any]:
+    def mode(self) -> dict[str, Action]:
         return {name: part.mode() for name, part in self.parts.items()}
 
-    def log_prob(self, action: Any) -> Tensor:
+    def log_prob(self, action: Action) -> Tensor:
         return torch.stack([p.log_prob(action[name]) for name, p in self.parts.items()]).sum(0)
 
     def entropy(self) -> Tensor:
         return torch.stack([part.entropy() for part in self.parts.values()]).sum(0)
 
 
-def probabilities(distribution: Any) -> Any:
+def probabilities(distribution: Distribution) -> Tensor | dict[str, Any] | None:
     """`[..., choices]` for a categorical distribution, the same by part for a joint one, and else None."""
     if isinstance(distribution, Joint):
         parts = {name: probabilities(part) for name, part in distribution.parts.items()}

@@ -17,6 +17,11 @@ from lightning_rl.specs import Key, Space, pick
 MIN_IMAGE_SIDE = 5
 
 
+def _unit(space: Space) -> Tensor:
+    """The factor that takes bytes to [0, 1], and leaves other numbers as they are."""
+    return torch.tensor(1 / max(*space.high, 1) if space.dtype == "uint8" else 1.0)
+
+
 class Flat(WithConstants):
     """A Box as a flat vector, `[rows, *shape]` to `[rows, size]`. Bytes are scaled to [0, 1]."""
 
@@ -25,8 +30,7 @@ class Flat(WithConstants):
     def __init__(self, space: Space) -> None:
         super().__init__()
         self.size, self.is_float = space.size, space.dtype.startswith("float")
-        unit = 1 / max(*space.high, 1) if space.dtype == "uint8" else 1.0
-        self.keep(unit=torch.tensor(unit))
+        self.keep(unit=_unit(space))
 
     def forward(self, x: Tensor) -> Tensor:
         x = x if x.ndim == 2 else x.reshape(-1, self.size)
@@ -66,10 +70,9 @@ class Pixels(WithConstants):
         if not space.is_box or not 2 <= len(space.shape) <= 4:
             raise ConfigError(f"encoders: a CNN needs a Box of 2 to 4 dimensions, got {space}.")
         self.channels_last = space.image_axes == (-3, -2)
-        height, width = space.shape[-3:-1] if self.channels_last else space.shape[-2:]
+        height, width = (space.shape[axis] for axis in space.image_axes)
         self.shape = (space.size // (height * width), height, width)
-        unit = 1 / max(*space.high, 1) if space.dtype == "uint8" else 1.0
-        self.keep(unit=torch.tensor(unit))
+        self.keep(unit=_unit(space))
 
     def forward(self, x: Tensor) -> Tensor:
         x = x.movedim(-1, -3) if self.channels_last else x

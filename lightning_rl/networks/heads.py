@@ -56,9 +56,8 @@ class CategoricalHead(Head):
     def forward(self, outputs: Tensor, mask: Tensor | None = None) -> Categorical:
         if mask is not None:
             if mask.shape != outputs.shape[-mask.ndim :]:
-                raise shape_error(
-                    "A head takes a mask with an entry for each output", outputs=outputs, mask=mask
-                )
+                rule = "A head takes a mask with an entry for each output"
+                raise shape_error(rule, outputs=outputs, mask=mask)
             outputs = outputs.masked_fill(~mask, ILLEGAL)
         if self.start.ndim:
             outputs = outputs[..., self.layout].masked_fill(self.padding, ILLEGAL)
@@ -102,9 +101,8 @@ class TanhGaussianHead(Head):
 
     def forward(self, outputs: Tensor, mask: Tensor | None = None) -> TanhGaussian:
         mean, log_std = outputs.chunk(2, -1)
-        if self.is_linear:
-            return Unsquashed(mean, log_std.clamp(-20, 2), self.scale)
-        return TanhGaussian(mean, log_std.clamp(-20, 2), self.scale)
+        kind = Unsquashed if self.is_linear else TanhGaussian
+        return kind(mean, log_std.clamp(-20, 2), self.scale)
 
 
 class BoundedGaussianHead(Head):

@@ -19,7 +19,6 @@ class BatchRenorm(nn.Module):
 
     Args:
         features: The size of `[rows, features]` inputs.
-        momentum: How far the running statistics move at each batch.
         warm_up: The batches for which it is plain batch norm, while those statistics settle.
     """
 
@@ -27,9 +26,9 @@ class BatchRenorm(nn.Module):
     running_var: Tensor
     batches: Tensor
 
-    def __init__(self, features: int, momentum: float = 0.01, warm_up: int = 100_000) -> None:
+    def __init__(self, features: int, warm_up: int = 100_000) -> None:
         super().__init__()
-        self.momentum, self.warm_up = momentum, warm_up
+        self.warm_up = warm_up
         self.weight = nn.Parameter(torch.ones(features))
         self.bias = nn.Parameter(torch.zeros(features))
         self.register_buffer("running_mean", torch.zeros(features))
@@ -49,8 +48,8 @@ class BatchRenorm(nn.Module):
             r = torch.where(settled, (std / running_std).clamp(1 / 3, 3), 1)
             d = torch.where(settled, ((mean - self.running_mean) / running_std).clamp(-5, 5), 0)
             self.batches.add_(1)
-            # A plain average at first, or the initial 0 and 1 would linger for hundreds of batches.
-            rate = self.batches.to(x.dtype).reciprocal().clamp(min=self.momentum)
+            # The momentum is 0.01, but a plain average comes first, or the initial 0 and 1 would linger.
+            rate = self.batches.to(x.dtype).reciprocal().clamp(min=0.01)
             self.running_mean.lerp_(mean, rate)
             self.running_var.lerp_(variance, rate)
         return torch.addcmul(self.bias + self.weight * d, centred, self.weight * r / std)

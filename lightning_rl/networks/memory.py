@@ -1,12 +1,21 @@
 """The encoder that all of an agent's networks share, and the recurrent cell after it."""
 
-from typing import Any
+from typing import Protocol
 
 import torch
 from torch import Tensor, nn
 
 from lightning_rl.core.fields import Step
 from lightning_rl.networks.encoders import Encoder
+
+
+class Memory(Protocol):
+    """A recurrent cell whose output is `[rows, size]`, and whose state is `[rows, state_size]`."""
+
+    size: int
+    state_size: int
+
+    def __call__(self, x: Tensor, state: Tensor | None, /) -> tuple[Tensor, Tensor]: ...
 
 
 class GRU(nn.Module):
@@ -61,7 +70,7 @@ class Trunk(nn.Module):
     With a memory, the features are the encoded observation and the memory's output side by side.
     """
 
-    def __init__(self, encoder: Encoder, memory: Any | None) -> None:
+    def __init__(self, encoder: Encoder, memory: Memory | None) -> None:
         super().__init__()
         self.encoder, self.memory = encoder, memory
         self.size = encoder.size + (memory.size if memory else 0)

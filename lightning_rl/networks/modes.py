@@ -10,13 +10,10 @@ def running_statistics(layer: nn.Module) -> list[Tensor]:
 
     A layer declares their names as `running_statistics`. By default they are those of torch's batch norm.
     """
-    declared = tuple(getattr(layer, "running_statistics", ()))
     buffers = layer.named_buffers(recurse=False)
-    return [
-        b
-        for name, b in buffers
-        if (name in declared if declared else name.endswith(("running_mean", "running_var")))
-    ]
+    if declared := tuple(getattr(layer, "running_statistics", ())):
+        return [buffer for name, buffer in buffers if name in declared]
+    return [buffer for name, buffer in buffers if name.endswith(("running_mean", "running_var"))]
 
 
 class Mode:

@@ -48,10 +48,8 @@ class MPPI(WithConstants):
         self.temperature = check_range("temperature", temperature, 0)
         self.min_std = check_range("min_std", min_std, 0)
         self.max_std = check_range("max_std", max_std, min_std)
-        if self.elites > sum(self._counts[:2]):
-            raise ConfigError(
-                f"planner: elites is {elites}, but there are only {sum(self._counts[:2])} plans."
-            )
+        if self.elites > (plans := sum(self._counts[:2])):
+            raise ConfigError(f"planner: elites is {elites}, but there are only {plans} plans.")
         generator = torch.Generator().manual_seed(0)
         self.keep(fixed=torch.randn(sum(self._counts), horizon, size, generator=generator))
 

@@ -17,7 +17,8 @@ class QNetwork(nn.Module):
     def __init__(self, networks: Networks, head: CriticHead, epsilon: Scheduled, dueling: bool) -> None:
         super().__init__()
         self.head, self.greedy, self.dueling = head, GreedyHead(networks.spec.action, epsilon), dueling
-        self.network = networks.acting((self.greedy.size + dueling) * head.size)
+        values = self.greedy.size + 1 if dueling else self.greedy.size
+        self.network = networks.acting(values * head.size)
 
     def per_action(self, outputs: Tensor) -> Tensor:
         """Arrange the outputs of `network`, or of a copy of it."""
@@ -34,9 +35,8 @@ class QNetwork(nn.Module):
     def select(self, q: Tensor, action: Tensor) -> Tensor:
         """`[1, rows, size]`: the outputs for one action in each row, as an ensemble of one."""
         if action.shape != q.shape[:-2]:
-            raise shape_error(
-                "QNetwork.select takes q [rows, actions, size] and action [rows]", q=q, action=action
-            )
+            rule = "QNetwork.select takes q [rows, actions, size] and action [rows]"
+            raise shape_error(rule, q=q, action=action)
         index = (action - self.greedy.start)[:, None, None].expand(-1, 1, self.head.size)
         return q.gather(1, index).transpose(0, 1)
 
