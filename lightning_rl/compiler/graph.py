@@ -8,7 +8,7 @@ import shutil
 import sys
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor, fx
@@ -23,6 +23,7 @@ from lightning_rl.errors import ConfigError
 # A value that changes within this many batches, that many times in a row, is not worth a new graph.
 _SHORT_LIFE, _MOST_SHORT_LIVES = 10, 3
 _MANY_NODES = 2500
+_Compiled: TypeAlias = Callable[..., Sequence[Tensor]]
 
 
 def require_compiler(device_type: str) -> None:
@@ -55,7 +56,7 @@ class Graph:
 
     def __init__(self, function: Callable[[Fields], Fields], owners: Sequence[object] = ()) -> None:
         self._function, self._owners = function, owners
-        self._run: Callable[..., Sequence[Tensor]] | None = None
+        self._run: _Compiled | None = None
         self._state: list[Tensor] = []
         self._watched: list[Tensor] = []
         self._addresses: list[int] = []
@@ -103,7 +104,7 @@ class Graph:
         if isinstance(self._run, CudaGraph):
             self._run.record(state)
 
-    def _compile(self, inputs: Fields) -> Callable[..., Sequence[Tensor]]:
+    def _compile(self, inputs: Fields) -> _Compiled:
         from torch.fx.experimental.proxy_tensor import make_fx
         from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
@@ -236,7 +237,7 @@ class CudaGraph:
         state: How many leading arguments are the same tensors at every call.
     """
 
-    def __init__(self, function: Any, arguments: list[Tensor], state: int) -> None:
+    def __init__(self, function: _Compiled, arguments: list[Tensor], state: int) -> None:
         self._function, self._inputs, self._state = function, arguments[state:], state
         self.record(arguments[:state])
 

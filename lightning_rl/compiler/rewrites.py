@@ -1,6 +1,7 @@
 """Operations that a trace records in another form, which compiles to faster code on a CPU."""
 
 from collections.abc import Callable
+from types import NotImplementedType
 from typing import Any
 
 import torch
@@ -40,7 +41,7 @@ def _loops_well(matrix: Tensor, dim: int) -> bool:
     return matrix.stride(dim) == 1 or not _is_large(matrix)
 
 
-def _product(left: Tensor, right: Tensor) -> Any:
+def _product(left: Tensor, right: Tensor) -> Tensor | NotImplementedType:
     if not left.is_cpu or left.element_size() < 4:
         return NotImplemented
     rows, inner, columns = *left.shape[-2:], right.shape[-1]
@@ -68,19 +69,14 @@ def _product(left: Tensor, right: Tensor) -> Any:
 def _sum(values: Tensor, dims: list[int] | None, keepdim: bool = False, *, dtype: Any = None) -> Any:
     # The gradient of a bias is a sum over rows, which is a product with a row of ones.
     over_rows = values.ndim in (2, 3) and dims == [values.ndim - 2]
-    if (
-        not over_rows
-        or dtype
-        or not values.is_cpu
-        or values.dtype != torch.float32
-        or _loops_well(values, -2)
-    ):
+    is_float32 = not dtype and values.dtype == torch.float32
+    if not (over_rows and is_float32 and values.is_cpu) or _loops_well(values, -2):
         return NotImplemented
     total = _multiply(values.new_ones(*values.shape[:-2], 1, values.shape[-2]), values)
     return total if keepdim else total.squeeze(-2)
 
 
-def _product_plus(bias: Tensor, left: Tensor, right: Tensor, **scales: float) -> Any:
+def _product_plus(bias: Tensor, left: Tensor, right: Tensor, **scales: float) -> Tensor | NotImplementedType:
     # BLAS would first copy the bias into every row. Added afterwards, it joins the activation.
     if scales or not left.is_cpu:
         return NotImplemented

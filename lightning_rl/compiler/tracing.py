@@ -10,7 +10,7 @@ import random
 import sys
 import traceback
 import types
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -27,13 +27,17 @@ _LIBRARIES = {"torch", "tensordict", "torchrl", "numpy", "lightning_rl", *sys.st
 _ABSENT = object()
 
 
+def _held(container: Collection[object]) -> Collection[object]:
+    return container.values() if isinstance(container, dict) else container
+
+
 class Snapshot:
     """Tells in microseconds whether some dictionaries and lists still hold the very same objects."""
 
-    def __init__(self, containers: Iterable[Any]) -> None:
+    def __init__(self, containers: Iterable[Collection[object]]) -> None:
         self._containers = list(containers)
         self._sizes = list(map(len, self._containers))
-        self._views = [c.values() if isinstance(c, dict) else c for c in self._containers if len(c)]
+        self._views = [_held(container) for container in self._containers if len(container)]
         self._items = list(itertools.chain.from_iterable(self._views))
 
     def holds(self) -> bool:
@@ -75,13 +79,13 @@ class Accesses:
     active: "Accesses | None" = None
 
     def __init__(self) -> None:
-        self._reads: dict[tuple[int, str], Any] = {}
-        self._writes: dict[tuple[int, str], tuple[Any, Any, str | None]] = {}
+        self._reads: dict[tuple[int, str], object] = {}
+        self._writes: dict[tuple[int, str], tuple[object, object, str | None]] = {}
         self._scratch: set[tuple[int, str]] = set()
         self._containers: dict[int, tuple[Any, str]] = {}
         self._copies: dict[int, tuple[Any, str]] = {}
-        self._new: dict[int, Any] = {}
-        self._functions: set[Any] = set()
+        self._new: dict[int, object] = {}
+        self._functions: set[types.FunctionType] = set()
         self._classes: set[type] = set()
         self._patches = contextlib.ExitStack()
         self._busy = False
@@ -95,7 +99,7 @@ class Accesses:
             raise _refusal(next(filter(None, map(_place, outside)), None), what)
 
     @classmethod
-    def enter(cls, function: Any) -> None:
+    def enter(cls, function: object) -> None:
         """If a trace is running, also watch what this function holds in its closure and its globals."""
         if cls.active:
             cls.active.follow(function, "", None)
@@ -121,7 +125,7 @@ class Accesses:
         self._classes.add(cls)
         getter, setter, make = cls.__getattribute__, cls.__setattr__, cls.__init__
 
-        def read(owner: Any, name: str) -> Any:
+        def read(owner: object, name: str) -> object:
             try:
                 value = getter(owner, name)
             except AttributeError:  # A module's parameters, buffers and children come by `__getattr__`.
@@ -130,14 +134,14 @@ class Accesses:
             self._read(owner, name, value, sys._getframe(1))
             return value
 
-        def write(owner: Any, name: str, value: Any) -> None:
+        def write(owner: object, name: str, value: object) -> None:
             frame: Any = sys._getframe(1)
             while frame.f_code.co_name in ("__setattr__", "write"):
                 frame = frame.f_back
             self._write(owner, name, frame)
             setter(owner, name, value)
 
-        def init(owner: Any, *args: Any, **kwargs: Any) -> None:
+        def init(owner: object, *args: Any, **kwargs: Any) -> None:
             self._new[id(owner)] = owner
             make(owner, *args, **kwargs)
 
@@ -146,7 +150,7 @@ class Accesses:
             self._patches.callback(*((setattr, cls, name, own) if own else (delattr, cls, name)))
             setattr(cls, name, spy)
 
-    def _read(self, owner: Any, name: str, value: Any, frame: types.FrameType | None) -> None:
+    def _read(self, owner: object, name: str, value: object, frame: types.FrameType | None) -> None:
         if self._busy or name.startswith("__") or id(owner) in self._new:
             return
         key = (id(owner), name)
@@ -156,7 +160,7 @@ class Accesses:
             self._reads[key] = owner
             self.follow(value, name, _place(frame))
 
-    def _write(self, owner: Any, name: str, frame: types.FrameType) -> None:
+    def _write(self, owner: object, name: str, frame: types.FrameType) -> None:
         is_tracer = frame.f_globals.get("__name__", "").startswith("torch.fx")
         if not (self._busy or is_tracer or id(owner) in self._new or (id(owner), name) in self._writes):
             self._busy = True
@@ -179,11 +183,8 @@ class Accesses:
                 self._watch(kind)
 
     def _follow_function(self, function: Any) -> None:
-        if (
-            inspect.isfunction(function)
-            and _is_users(function.__module__)
-            and function not in self._functions
-        ):
+        is_users = inspect.isfunction(function) and _is_users(function.__module__)
+        if is_users and function not in self._functions:
             self._functions.add(function)
             code, found = function.__code__, inspect.getclosurevars(function)
             for name, value in {**found.globals, **found.nonlocals}.items():
@@ -193,13 +194,15 @@ class Accesses:
         kept = []
         for (_, name), (owner, before, place) in self._writes.items():
             if getattr(owner, name, _ABSENT) is not before:
-                delattr(owner, name) if before is _ABSENT else setattr(owner, name, before)
+                if before is _ABSENT:
+                    delattr(owner, name)
+                else:
+                    setattr(owner, name, before)
                 if place and (id(owner), name) not in self._scratch:
                     kept.append(_refusal(place, f"assigns to {name}"))
         for key, (before, place) in self._copies.items():
             value, name = self._containers[key]
-            now, then = (c.values() if isinstance(c, dict) else c for c in (value, before))
-            if len(now) != len(then) or not all(map(operator.is_, now, then)):
+            if len(value) != len(before) or not all(map(operator.is_, _held(value), _held(before))):
                 value.clear()
                 (value.update if isinstance(value, (dict, set)) else value.extend)(before)
                 kept.append(_refusal(place, f"changes {name}"))
@@ -218,11 +221,11 @@ class Guard:
         tensors: The tensors among them.
     """
 
-    def __init__(self, reads: list[tuple[Any, str]], containers: list[tuple[Any, str]]) -> None:
+    def __init__(self, reads: list[tuple[object, str]], containers: list[tuple[Any, str]]) -> None:
         # Looking in a dictionary is ten times as fast as asking a module for its child.
         self._tables: list[dict[str, Any]] = []
         self._keys: list[str] = []
-        self._computed: list[tuple[Any, str, Any]] = []
+        self._computed: list[tuple[object, str, object]] = []
         for owner, name in reads:
             own = getattr(owner, "__dict__", {})
             tables = (own, *(own.get(kind, {}) for kind in MODULE_TABLES))
@@ -236,7 +239,7 @@ class Guard:
         self._values = list(map(dict.get, self._tables, self._keys))
         self._snapshot = Snapshot(container for container, _ in containers)
         self._each = [(Snapshot([container]), name) for container, name in containers]
-        held = (item for c, _ in containers for item in (c.values() if isinstance(c, dict) else c))
+        held = (item for container, _ in containers for item in _held(container))
         self.tensors = list({id(v): v for v in (*self._values, *held) if isinstance(v, Tensor)}.values())
 
     def changed(self) -> str | None:

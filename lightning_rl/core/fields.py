@@ -90,6 +90,6 @@ def mark_truncated(fields: Mapping[Key, Any], index: Any) -> None:
     fields[DONE][index] = True
 
 
-def padding(fields: Any) -> Tensor:
-    """The rows that only pad the start of a turn-based player's lane, within or between its episodes."""
+def padding(fields: Fields | TensorDict) -> Tensor:
+    """The rows that only pad the start of a turn-based player's steps, within or between its episodes."""
     return ~(fields[VALID] | fields[DONE])

@@ -37,9 +37,11 @@ def _free_in_cgroups(root: pathlib.Path) -> Iterator[int]:
     versions = {"": ("memory.max", "anon"), "memory": ("memory.limit_in_bytes", "total_rss")}
     for line in words(root / "proc/self/cgroup"):
         controller, _, own = line.partition(":")[2].partition(":/")
-        path = pathlib.PurePosixPath(own)
-        for part in (path, *path.parents) if controller in versions else ():
-            folder, (limit_file, used) = root / "sys/fs/cgroup" / controller / part, versions[controller]
+        if controller not in versions:
+            continue
+        path, (limit_file, used) = pathlib.PurePosixPath(own), versions[controller]
+        for part in (path, *path.parents):
+            folder = root / "sys/fs/cgroup" / controller / part
             limit, statistics = "".join(words(folder / limit_file)), words(folder / "memory.stat")
             if limit.isdigit():  # Cached files do not count as used, since they give way.
                 yield int(limit) - (int(statistics[statistics.index(used) + 1]) if used in statistics else 0)

@@ -12,6 +12,7 @@ import inspect
 import os
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from types import FrameType, ModuleType
 from typing import Any, Protocol, TypeAlias
 
 import numpy as np
@@ -72,7 +73,7 @@ def is_allowed(name: str) -> bool:
     return name in _typed
 
 
-def load_module(argument: str, module: str, *, named: bool = False) -> Any:
+def load_module(argument: str, module: str, *, named: bool = False) -> ModuleType:
     """Return a module that is imported already, is one of `LIBRARIES`, or was named by the user."""
     if module in sys.modules:
         return sys.modules[module]
@@ -152,7 +153,7 @@ def dotted(thing: Any) -> str:
     return f"{'lightning_rl' if is_public else module}.{name}"
 
 
-def is_list(value: Any) -> bool:
+def is_list(value: object) -> bool:
     """Whether this is a sequence of values, such as a list, a tuple or Hydra's `ListConfig`."""
     return isinstance(value, Sequence) and not isinstance(value, (str, bytes))
 
@@ -189,11 +190,11 @@ def describe(value: Any) -> Any:
     return {"unstored": getattr(named, "__qualname__", type(named).__name__)}
 
 
-def _is_object(value: Any) -> bool:
+def _is_object(value: object) -> bool:
     return isinstance(value, dict) and value.keys() >= {"class", "as"} and _LITERAL not in value
 
 
-def is_unstored(value: Any) -> bool:
+def is_unstored(value: object) -> bool:
     """Whether this is what `describe` gives for a value that has no plain form."""
     return isinstance(value, dict) and value.keys() == {"unstored"}
 
@@ -226,7 +227,7 @@ def revive(argument: str, value: Any, kinds: Kinds) -> Any:
     return functools.partial(found, **arguments) if arguments else found
 
 
-def strings(value: Any) -> Iterator[str]:
+def strings(value: object) -> Iterator[str]:
     """Every string value within nested plain data."""
     if isinstance(value, str):
         yield value
@@ -256,7 +257,7 @@ class RecordsArguments:
         Defaults are included. Where two constructors have an argument of one name, the inner one's counts.
         """
         found: dict[str, Any] = {}
-        frame: Any = sys._getframe(1)
+        frame: FrameType | None = sys._getframe(1)
         while frame:
             parameters, _, _, values = inspect.getargvalues(frame)
             if frame.f_code.co_name == "__init__" and parameters and values.get(parameters[0]) is self:

@@ -53,7 +53,7 @@ def mark_stepped(optimizer: Any) -> None:
     optimizer._opt_called = True
 
 
-def is_mutating(operation: Any) -> bool:
+def is_mutating(operation: torch._ops.OpOverload) -> bool:
     """Whether an ATen operation writes to one of its arguments."""
     return bool(operation._schema.is_mutable)
 

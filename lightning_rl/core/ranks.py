@@ -17,15 +17,8 @@ from lightning_rl.errors import RunError
 _INTERFACE = "GLOO_SOCKET_IFNAME"
 
 
-class _Slot:
-    """Stands in for a tensor while the structure around it is sent."""
-
-    def __init__(self, tensor: Tensor) -> None:
-        self.shape, self.dtype = tensor.shape, tensor.dtype
-
-
 @functools.lru_cache(maxsize=1)
-def _cpu_group(world: Any, nodes: int, timeout: datetime.timedelta | None) -> Any:
+def _cpu_group(world: dist.ProcessGroup, nodes: int, timeout: datetime.timedelta | None) -> dist.ProcessGroup:
     # Counters and checkpoints live on the CPU, and NCCL would take them through GPU memory.
     if dist.get_backend(world) == "gloo":
         return world
@@ -33,7 +26,8 @@ def _cpu_group(world: Any, nodes: int, timeout: datetime.timedelta | None) -> An
     nccl = os.environ.get("NCCL_SOCKET_IFNAME", "")
     wanted = {nccl} if nodes > 1 else {"lo", "lo0"}
     chosen = None if _INTERFACE in os.environ else next(iter(wanted & psutil.net_if_addrs().keys()), None)
-    os.environ.update({_INTERFACE: chosen} if chosen else {})
+    if chosen:
+        os.environ[_INTERFACE] = chosen
     try:
         return dist.new_group(backend="gloo", timeout=timeout)
     except RuntimeError as error:
@@ -57,7 +51,7 @@ class Ranks:
     timeout: datetime.timedelta | None = None
 
     @property
-    def group(self) -> Any:
+    def group(self) -> dist.ProcessGroup | None:
         """The process group for CPU tensors."""
         return _cpu_group(dist.group.WORLD, self.nodes, self.timeout) if self.size > 1 else None
 
@@ -86,7 +80,7 @@ class Ranks:
         if self.size == 1:
             return [state]
         if self.rank > 0:
-            outline = apply_to_collection(state, Tensor, _Slot)
+            outline = apply_to_collection(state, Tensor, torch.empty_like, device="meta")
             dist.send_object_list([outline], dst=0, group=self.group, device=torch.device("cpu"))
             apply_to_collection(state, Tensor, self._send)
             return []
@@ -94,15 +88,15 @@ class Ranks:
         for source in range(1, self.size):
             box = [None]
             dist.recv_object_list(box, src=source, group=self.group, device=torch.device("cpu"))
-            states.append(apply_to_collection(box[0], _Slot, self._receive, source))
+            states.append(apply_to_collection(box[0], Tensor, self._receive, source))
         return states
 
     def _send(self, tensor: Tensor) -> None:
         if tensor.numel():
             dist.send(tensor.reshape(-1).contiguous().view(torch.uint8), dst=0, group=self.group)
 
-    def _receive(self, slot: _Slot, source: int) -> Tensor:
-        tensor = torch.empty(slot.shape, dtype=slot.dtype)
+    def _receive(self, outline: Tensor, source: int) -> Tensor:
+        tensor = torch.empty(outline.shape, dtype=outline.dtype)
         if tensor.numel():
             dist.recv(tensor.view(-1).view(torch.uint8), src=source, group=self.group)
         return tensor
