@@ -94,11 +94,11 @@ def test_only_one_thread_of_zen_5_leaves_mkl(flags, threads, monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["DQN", "SAC"])
-def test_a_run_through_openblas_follows_an_eager_one_and_resumes_exactly(name, openblas_calls):
+def test_a_run_through_openblas_follows_an_eager_one_and_resumes_exactly(openblas_calls):
+    # SAC has both kinds of product: plain ones in its actor, and batched ones in its critics.
     def run(compile, ckpt_path=None, **limit):
         # Adam would turn the rounding error of a gradient near zero into a whole step.
-        agent, env, sizes = tiny(name, compile=compile, hidden=[256, 256], optimizer="SGD", lr=1e-2)
+        agent, env, sizes = tiny("SAC", compile=compile, hidden=[256, 256], optimizer="SGD", lr=1e-2)
         _, trainer = fit(agent, env, 96, ckpt_path, limit, **sizes | {"batch_size": 64})
         trainer.save_checkpoint("last.ckpt")
         return agent

@@ -1,7 +1,5 @@
 """Returns that are estimated from a log, against ones that are worked out by hand."""
 
-import time
-
 import numpy as np
 import pytest
 import torch
@@ -9,6 +7,7 @@ import torch
 from lightning_rl import BC, IQL, RLModule, default_callbacks
 from lightning_rl.datasets.logs import read_log
 from lightning_rl.datasets.split import split
+from lightning_rl.evaluation import estimation
 from lightning_rl.evaluation.estimation import Estimator
 from tests.helpers import SMALL, data_for, fit, rows, trainer
 
@@ -60,15 +59,18 @@ def test_continuous_actions():
     assert found["estimated_return"] == pytest.approx(2.5, abs=0.1)
 
 
-def test_long_episodes_take_only_the_steps_that_change_anything():
-    # As above, with a horizon that could never be stepped through.
+def test_long_episodes_take_only_the_steps_that_change_anything(monkeypatch):
+    # As above, with a horizon of which only the first thousand steps may be taken.
+    def limited(steps, title):
+        yield from steps[:1000]
+        pytest.fail(f"{title} does not stop early.")
+
+    monkeypatch.setattr(estimation, "_with_progress", limited)
     action = np.random.default_rng(0).integers(2, size=1000)
     state = np.append(0, action[:-1])
     log = {"state": state, "action": action, "reward": state, "episode": np.arange(1000) // 250}
-    began = time.process_time()
     found = estimate(log, lambda seen: torch.ones(len(seen)).long(), 2_000_000, observation="state")
     assert found["estimated_return"] == pytest.approx(2_000_000, rel=0.01)
-    assert time.process_time() - began < 10
 
 
 def test_many_categories_take_few_coordinates():
