@@ -1,14 +1,13 @@
 """The user's dataset as transitions, whether it is a table, Minari's, or any iterable of episodes."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import torch
 from tensordict import TensorDict
 
-from lightning_rl.collect.collector import Budget, Source
 from lightning_rl.core.fields import (
     DONE,
     MASK,
@@ -23,7 +22,6 @@ from lightning_rl.datasets.columns import check_columns
 from lightning_rl.datasets.logs import forbidden, missing_info, read_log
 from lightning_rl.datasets.tables import is_table
 from lightning_rl.datasets.transitions import Transitions
-from lightning_rl.envs.calls import Call, CallLog
 from lightning_rl.envs.checks import ObservationCheck, check_chunk, located, outside
 from lightning_rl.envs.faults import EnvWarnings, Fault
 from lightning_rl.envs.infos import find
@@ -161,25 +159,3 @@ def _check_actions(rows: Fields, spec: EnvSpec) -> None:
             )
     if MASK in rows and (bad := forbidden(rows, spec)).any():
         raise located(Fault("an action that its action_mask forbids", "Correct one of them."), bad[None])
-
-
-class Idle(Source):
-    """The source of an offline run, which collects nothing."""
-
-    def __init__(self) -> None:
-        self.calls = CallLog()
-
-    def call(self, call: Call) -> list[Any]:
-        raise ConfigError("call_envs reaches the envs that train, and an offline run has none.")
-
-    def start(self, seeds: Sequence[int]) -> None:
-        pass
-
-    def next(self, budget: Budget, frames: int) -> None:
-        pass
-
-    def state_dict(self) -> dict[str, Any]:
-        return {}
-
-    def restore(self, state: dict[str, Any], seeds: Sequence[int]) -> int:
-        return 0
