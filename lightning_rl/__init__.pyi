@@ -69,6 +69,7 @@ from .networks.critics import (
     Scalar as Scalar,
     TwoHot as TwoHot,
 )
+from .networks.distributions import Distribution as Distribution
 from .networks.encoders import (
     BoardCNN as BoardCNN,
     ImpalaCNN as ImpalaCNN,

@@ -107,8 +107,7 @@ class Imitation(Extension):
     def _points(self, rows: TensorDict) -> Tensor:
         """`[rows, numbers]`: what is judged of evenly spaced raw rows."""
         rows = rows[:: math.ceil(len(rows) / _COMPARED)].cpu()
-        judged = tuple(f"{name}." for name in self.keys) if self.keys else ""
-        keys = [key for key in self.spec.observations if f"{'.'.join(key[1:] or key)}.".startswith(judged)]
+        keys = [key for key in self.spec.observations if key in self.discriminator.encoder.paths]
         parts = [rows[key] for key in keys]
         if self.actions:
             for key, leaf in self.spec.actions.items():

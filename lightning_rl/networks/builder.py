@@ -12,7 +12,7 @@ from lightning_rl.core import names
 from lightning_rl.core.fields import Step
 from lightning_rl.errors import ConfigError
 from lightning_rl.networks.bodies import MLP, Ensemble
-from lightning_rl.networks.distributions import Scale
+from lightning_rl.networks.distributions import Distribution, Scale
 from lightning_rl.networks.encoders import Encoder, default_encoder, leaf_name, select
 from lightning_rl.networks.heads import Head
 from lightning_rl.networks.layers import widened
@@ -75,7 +75,7 @@ class HeadActor(nn.Module):
         super().__init__()
         self.network, self.head = network, head
 
-    def forward(self, step: Step) -> Any:
+    def forward(self, step: Step) -> Distribution:
         return self.head(self.network(step), step.get("action_mask", None))
 
 
@@ -89,7 +89,7 @@ class Actor(names.RecordsArguments, names.Storable, nn.Module):
     def build(self, networks: "Networks") -> None:
         """Make the layers for `networks.spec`. The run's seed decides their first weights."""
 
-    def forward(self, step: Step) -> Any:
+    def forward(self, step: Step) -> Distribution:
         """A distribution over actions in the env's units: `sample()`, `mode()` and what the agent needs."""
         raise NotImplementedError
 
@@ -102,7 +102,7 @@ def _taken(component: names.Component) -> Actor:
     actor = names.instance("actor", component, Actor)
     if not isinstance(actor, Actor):
         raise ConfigError(
-            f"actor must be a subclass of lightning_rl.Actor, got a {type(actor).__name__}. To replace only "
+            f"actor must be a lightning_rl.Actor, got a {type(actor).__name__}. To replace only "
             "the MLP within the agent's own actor, set network."
         )
     if vars(actor).get("_rl_is_taken"):
