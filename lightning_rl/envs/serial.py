@@ -10,7 +10,7 @@ from lightning_rl.envs.base import LocalEnvs
 from lightning_rl.envs.faults import Fault
 from lightning_rl.envs.layout import Layout, Row
 from lightning_rl.envs.reading import FLAGS, NUMBERS, Reader, unpack
-from lightning_rl.envs.snapshot import EpisodeSnapshot
+from lightning_rl.envs.snapshot import EpisodeSnapshot, agrees
 
 
 class SerialEnvs(LocalEnvs):
@@ -41,8 +41,11 @@ class SerialEnvs(LocalEnvs):
         self._snapshots[i].begin(seed)
         for key, value in self._read(*unpack(self.envs[i].reset(seed=seed), "reset", 2)).items():
             self._inputs[key][0][i] = value
-        self._snapshots[i].note_first(first := {key: self.row[key][i] for key in self._inputs})
+        self._snapshots[i].note_first(first := self._inputs_of(i))
         return first
+
+    def _inputs_of(self, i: int) -> Row:
+        return {key: self.row[key][i] for key in self._inputs}
 
     def _prepare_for_calls(self, seeds: Sequence[int]) -> None:
         for i, seed in enumerate(seeds):
@@ -91,14 +94,14 @@ class SerialEnvs(LocalEnvs):
     def restore(self, states: list[dict[str, Any]], seeds: Sequence[int]) -> np.ndarray:
         lost = np.zeros(len(states), bool)
         if self.calls.made:
-            self._prepare_for_calls(
-                [state.get("seed", seed) for state, seed in zip(states, seeds, strict=True)]
-            )
+            own_seeds = [state["seed"] if state else seed for state, seed in zip(states, seeds, strict=True)]
+            self._prepare_for_calls(own_seeds)
         for i, state in enumerate(states):
             catch_up = self.calls.replayer(self.envs[i])
             if not self._rewind(i, state, catch_up):
                 catch_up(0)
-                self._snapshots[i].lasting.load_state_dict(state.get("wrappers", {}))
+                if state:  # The envs of a lost worker have none.
+                    self._snapshots[i].lasting.load_state_dict(state["wrappers"])
                 self._reset(i, seeds[i])
                 lost[i] = True
         return lost
@@ -120,7 +123,7 @@ class SerialEnvs(LocalEnvs):
     def _replay(self, i: int, state: dict[str, Any], catch_up: Callable[[int], None]) -> bool:
         snapshot = self._snapshots[i]
         steps = list(snapshot.actions(state))
-        if state["generator"] or state.get("own_before"):
+        if state["generator"] or state["own_before"]:
             self._reset(i, state["seed"])
         catch_up(len(steps) + 1)
         snapshot.rewind(state)
@@ -134,9 +137,7 @@ class SerialEnvs(LocalEnvs):
             if self._done[i]:
                 return False
         # A wrapper's own state, which is yet to be loaded, may have shaped the observation.
-        return snapshot.can_load(state) or all(
-            np.array_equal(self.row[key][i], value) for key, value in state["inputs"].items()
-        )
+        return snapshot.can_load(state) or agrees(self._inputs_of(i), state["inputs"])
 
     def close(self) -> None:
         for env in self.envs:

@@ -4,7 +4,6 @@ import copy
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import gymnasium as gym
 import numpy as np
 import torch
 
@@ -36,7 +35,6 @@ class EpisodeSnapshot:
         self._limit = 0 if needs_no_actions or wrappers.is_nondeterministic(env) else limit
         self._saving_wrappers = [saver for saver in self._savers if saver is not env.unwrapped]
         self._first: Row | None = None
-        self._time_limits = [layer for layer in layers if isinstance(layer, gym.wrappers.TimeLimit)]
         self.lasting = wrappers.WrapperState(env, episodic=False)
         self._wrappers = wrappers.WrapperState(env, episodic=True) if self._stands_alone else self.lasting
         self._steps: list[tuple[Row, Any]] | None = None
@@ -58,15 +56,13 @@ class EpisodeSnapshot:
             self._first = _copied(inputs)
 
     def starts_alike(self, state: dict[str, Any]) -> bool:
-        """Whether the latest reset gave what the saved episode began with. Some files do not say."""
-        return "first" not in state or _equal(self._first or {}, state["first"])
+        """Whether the latest reset gave what the saved episode began with."""
+        return agrees(self._first or {}, state["first"])
 
     def check_calls_can_repeat(self, reset: Callable[[], Row]) -> None:
         """Call `reset`, which uses one seed, and refuse an env that is not plainly a simulator."""
         first = _copied(reset())
-        if not self._savers and (
-            wrappers.is_nondeterministic(self._env) or not _equal(first, _copied(reset()))
-        ):
+        if not self._savers and (wrappers.is_nondeterministic(self._env) or not agrees(reset(), first)):
             raise ConfigError(
                 "call_envs: a seed does not decide this env's reset, so it may be a real machine, and the "
                 "earlier calls are not repeated. Resume without them with env_replay_limit=0, or give the "
@@ -107,24 +103,19 @@ class EpisodeSnapshot:
 
     def rewind(self, state: dict[str, Any]) -> None:
         """Put the env's generator and the wrappers where they were before the open episode's reset."""
-        self.lasting.load_state_dict(state.get("wrappers_before", {}))
-        for saver, own in reversed([*zip(self._saving_wrappers, state.get("own_before", ()), strict=False)]):
+        self.lasting.load_state_dict(state["wrappers_before"])
+        for saver, own in reversed([*zip(self._saving_wrappers, state["own_before"], strict=False)]):
             saver.load_state_dict(copy.deepcopy(own))
         if state["generator"]:
             self._set_generator(state["generator"])
 
     def load(self, state: dict[str, Any]) -> None:
         """Give the wrappers, and whatever has a `state_dict`, the state that they had at the save."""
-        self._wrappers.load_state_dict(state.get("wrappers", {}))
+        self._wrappers.load_state_dict(state["wrappers"])
         if "own" in state:
-            self._set_generator(state.get("generator_now") or state["generator"])
-            for saver, own in reversed(
-                [*zip(self._savers, [state["own"], *state.get("inner", ())], strict=False)]
-            ):
+            self._set_generator(state["generator_now"])
+            for saver, own in reversed([*zip(self._savers, [state["own"], *state["inner"]], strict=False)]):
                 saver.load_state_dict(own)
-        # Some files have `elapsed` in place of `wrappers`.
-        for wrapper, elapsed in zip(self._time_limits, state.get("elapsed", ()), strict=False):
-            wrapper._elapsed_steps = elapsed  # noqa: SLF001
 
     @staticmethod
     def actions(state: dict[str, Any]) -> Iterator[Row]:
@@ -149,8 +140,9 @@ def _copied(inputs: Row) -> Row:
     return {key: np.array(_numpy(value)) for key, value in inputs.items()}
 
 
-def _equal(ours: Row, theirs: Row) -> bool:
-    return ours.keys() == theirs.keys() and all(np.array_equal(ours[key], theirs[key]) for key in ours)
+def agrees(row: Row, saved: Row) -> bool:
+    """Whether `row` has every value in `saved`."""
+    return all(key in row and np.array_equal(_numpy(row[key]), value) for key, value in saved.items())
 
 
 def _numpy(value: Any) -> Any:

@@ -149,7 +149,7 @@ class Vector(LocalEnvs):
         catch_up = self.calls.replayer(self.env)
         if not (restored := self._rewind(states[0], catch_up)):
             catch_up(0)
-            self._snapshot.lasting.load_state_dict(states[0].get("wrappers", {}))
+            self._snapshot.lasting.load_state_dict(states[0]["wrappers"])
             self.reset(seeds)
         return np.full(self.num_envs, not restored)
 

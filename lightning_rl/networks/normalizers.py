@@ -69,7 +69,7 @@ class Moments(nn.Module):
         return sums | {"clip": self.clip}
 
     def set_extra_state(self, state: dict[str, Any]) -> None:
-        self.count, self.clip = state["count"], state.get("clip", CLIP)
+        self.count, self.clip = state["count"], state["clip"]
         self.mean, self.variance = (state[key].cpu().clone() for key in ("mean", "variance"))
 
 

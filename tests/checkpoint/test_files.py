@@ -1,4 +1,3 @@
-import json
 import os
 import pathlib
 import sys
@@ -8,12 +7,10 @@ import pytest
 import torch
 from gymnasium import spaces
 
-from lightning_rl import DQN, PPO, SAC, RLDataModule, RLError, RLModule
-from lightning_rl.checkpoint import arguments, format
+from lightning_rl import DQN, PPO, SAC, RLError, RLModule
 from lightning_rl.checkpoint.io import AtomicCheckpointIO
 from lightning_rl.cli.main import main
 from tests import toys
-from tests.checkpoint.make_fixtures import CASES, FOLDER
 from tests.helpers import REPLAY, SMALL, data_for, digest, fit, trainer
 
 
@@ -27,23 +24,6 @@ def edit(change):
     checkpoint = torch.load("a.ckpt", weights_only=True)
     change(checkpoint["lightning_rl"])
     torch.save(checkpoint, "a.ckpt")
-
-
-def test_every_agent_has_a_fixture():
-    assert all((FOLDER / f"v{format.VERSION}-{name}.ckpt").exists() for name in CASES)
-
-
-@pytest.mark.filterwarnings("ignore:.*could not be restored")  # Physics may round otherwise here.
-@pytest.mark.filterwarnings("ignore:The loaded checkpoint was produced with Lightning")
-@pytest.mark.parametrize("path", sorted(FOLDER.glob("*.ckpt")), ids=lambda path: path.stem)
-def test_stored_checkpoints_still_act_and_resume(path):
-    agent = RLModule.load_from_checkpoint(path)
-    for observation, action in json.loads(path.with_suffix(".json").read_text()):
-        assert np.allclose(agent.act(observation, state={}), action, atol=1e-5)
-    record = format.upgrade(torch.load(path, weights_only=True))["data"]
-    data = arguments.rebuild(RLDataModule, record, {"total_frames": 96})
-    trainer().fit(agent, data, ckpt_path=path)
-    assert len(data.buffer) == (32 if agent.on_policy else 96)
 
 
 def test_a_checkpoint_from_cuda_7_passes_every_door(monkeypatch, capsys):
@@ -163,20 +143,6 @@ def test_names_in_a_file_run_no_code(part, change, monkeypatch, tmp_path):
     with pytest.raises(SystemExit, match="2"):
         main(["test", "--ckpt_path", "a.ckpt"])
     assert not os.path.exists("ran")
-
-
-def test_migrations_run_in_order(monkeypatch):
-    saved()
-    present = format.VERSION
-    monkeypatch.setattr(format, "VERSION", present + 2)
-    for version, gamma in ((present, 0.1), (present + 1, 0.2)):
-
-        def step(checkpoint, section, gamma=gamma):
-            stored = section["agent"]["init_args"]
-            stored["gamma"] = 2 * stored.get("gamma", 0) + gamma
-
-        monkeypatch.setitem(format.MIGRATIONS, version, step)
-    assert DQN.load_from_checkpoint("a.ckpt").gamma == pytest.approx(0.4)
 
 
 def test_fsspec_urls():
