@@ -4,17 +4,18 @@ import inspect
 import warnings
 from typing import Any, TypeVar
 
+from gymnasium import Env
+from gymnasium.vector import VectorEnv
 from torch import nn
 from torch.optim import Optimizer
 
 from lightning_rl.core import names
-from lightning_rl.envs.factory import ENV_KINDS, WRAPPER_KINDS
 from lightning_rl.errors import ConfigError, suggestion
 
 T = TypeVar("T")
 
-#: The only kinds of class that a stored argument may name.
-KINDS = (nn.Module, Optimizer, names.Storable, *ENV_KINDS, *WRAPPER_KINDS)
+#: The only kinds of class that a stored argument may name. Gymnasium's wrappers are envs too.
+KINDS = (nn.Module, Optimizer, names.Storable, Env, VectorEnv)
 #: The wrappers of Gymnasium, Minari and Stable-Baselines3 that write files.
 _RECORDERS = {"RecordVideo", "DataCollector", "Monitor"}
 
@@ -37,14 +38,14 @@ def rebuild(base: type[T], saved: dict[str, Any], overrides: dict[str, Any]) -> 
         elif not issubclass(base, found):
             raise ConfigError(f"The checkpoint holds a {found.__name__}, not a {base.__name__}.")
     stored = {name: value for name, value in saved["init_args"].items() if name not in overrides}
-    stored |= dict.fromkeys(stored.keys() & {"init_from"})  # A file has its own weights, and opens no other.
+    if "init_from" in stored:
+        stored["init_from"] = None  # A file has its own weights, and opens no other.
     try:
         return cls(**{n: names.revive(n, value, KINDS) for n, value in stored.items()}, **overrides)
     except TypeError as error:
         known = parameters(cls)
-        for name in (
-            name for name in (*overrides, *stored) if name not in known and repr(name) in str(error)
-        ):
+        unknown = (name for name in (*overrides, *stored) if name not in known and repr(name) in str(error))
+        if name := next(unknown, None):
             raise ConfigError(f"{cls.__name__} has no argument {name}.{suggestion(name, known)}") from error
         raise
 
@@ -70,7 +71,7 @@ def without_recorders(wrappers: Any) -> Any:
     kept = []
     for wrapper in wrappers:
         name = wrapper.get("class") if isinstance(wrapper, dict) else wrapper
-        found = names.resolve("wrappers", name, WRAPPER_KINDS) if isinstance(name, str) else None
+        found = names.resolve("wrappers", name, KINDS) if isinstance(name, str) else None
         if _RECORDERS & {base.__name__ for base in getattr(found, "__mro__", ())}:
             warnings.warn(f"wrappers: the checkpoint's {name} writes files, so it is left out.", stacklevel=1)
         else:

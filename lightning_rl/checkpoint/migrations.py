@@ -44,7 +44,7 @@ def _with_public_names(value: Any) -> Any:
         return type(value)(map(_with_public_names, value))
     if isinstance(value, str) and value.startswith("lightning_rl."):
         name = value.rpartition(".")[2]
-        return f"lightning_rl.{name}" if name in lightning_rl.__all__ else value
+        return f"lightning_rl.{name}" if name in dir(lightning_rl) else value
     return value
 
 

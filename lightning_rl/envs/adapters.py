@@ -1,7 +1,5 @@
 """Choosing the adapter for an env."""
 
-from typing import Any
-
 import psutil
 from gymnasium.vector import SyncVectorEnv, VectorEnv
 
@@ -10,6 +8,7 @@ from lightning_rl.envs.base import Envs
 from lightning_rl.envs.factory import EnvFactory
 from lightning_rl.envs.layout import Layout
 from lightning_rl.envs.serial import SerialEnvs
+from lightning_rl.envs.simulators import AnyEnv, SingleEnv
 from lightning_rl.envs.vector import Vector
 
 #: Less growth than this may be an import, and says nothing of an env's size.
@@ -17,7 +16,7 @@ _TELLING_BYTES = 16 << 20
 
 
 def open_envs(
-    factory: EnvFactory, layout: Layout, num_envs: int, replay_limit: int = 0, first: Any = None
+    factory: EnvFactory, layout: Layout, num_envs: int, replay_limit: int = 0, first: AnyEnv | None = None
 ) -> Envs:
     """`num_envs` envs in this process, or as many as the factory's vector env has.
 
@@ -32,9 +31,9 @@ def open_envs(
     return SerialEnvs([env, *copies(factory, num_envs - 1)], layout, replay_limit)
 
 
-def copies(factory: EnvFactory, count: int) -> list[Any]:
+def copies(factory: EnvFactory, count: int) -> list[SingleEnv]:
     """`count` single envs. Each time that their number has doubled, the rest must be likely to fit."""
-    envs: list[Any] = []
+    envs: list[SingleEnv] = []
     process = psutil.Process()
     while len(envs) < count:
         before, more = process.memory_info().rss, min(max(len(envs), 1), count - len(envs))

@@ -12,6 +12,7 @@ from lightning_rl.envs.calls import Call, CallLog
 from lightning_rl.envs.faults import Fault
 from lightning_rl.envs.layout import ActionCaster, Layout, Row
 from lightning_rl.envs.reading import Reader
+from lightning_rl.envs.simulators import AnyEnv
 from lightning_rl.errors import ConfigError
 
 
@@ -32,8 +33,8 @@ class Envs:
     env_warnings: list[Fault]
     calls: CallLog
     device: torch.device | None = None
-    envs: Sequence[Any] = ()
-    simulators: Sequence[Any] = ()
+    envs: Sequence[AnyEnv] = ()
+    simulators: Sequence[object] = ()
 
     @property
     def num_envs(self) -> int:
@@ -76,7 +77,7 @@ class Envs:
 class LocalEnvs(Envs):
     """The base of envs that run in this process."""
 
-    def _attach(self, envs: Sequence[Any], read: Reader, layout: Layout, row: Row) -> None:
+    def _attach(self, envs: Sequence[AnyEnv], read: Reader, layout: Layout, row: Row) -> None:
         self.simulators = [simulator for env in envs for simulator in wrappers.simulators(env)]
         if len({*map(id, self.simulators)}) < len(self.simulators):
             raise ConfigError(

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 
 from lightning_rl.core import credentials
+from lightning_rl.envs.simulators import AnyEnv
 from lightning_rl.envs.wrappers import layers
 from lightning_rl.errors import ConfigError, suggestion
 
@@ -20,7 +21,7 @@ class Call(NamedTuple):
     args: Sequence[Any]
     kwargs: dict[str, Any]
 
-    def on(self, env: Any) -> list[Any]:
+    def on(self, env: AnyEnv) -> list[Any]:
         """The results from one env, or from each env within a vector env that has separate ones."""
         args, kwargs = copy.deepcopy((self.args, self.kwargs))  # An env may keep and change them.
         for layer in layers(env):
@@ -54,17 +55,19 @@ class CallLog:
         """Note a call that was just made."""
         self.made.append((self.steps, copy.deepcopy(call)))
 
-    def state_dict(self) -> list[Any]:
+    def state_dict(self) -> list[tuple[Any, ...]]:
         """Each call, after the number of steps since it."""
-        hidden = ((step, name, credentials.hide(given, "call", name)) for step, (name, *given) in self.made)
-        return [(self.steps - step, name, *given) for step, name, given in hidden]
+        return [
+            (self.steps - step, name, *credentials.hide(given, "call", name))
+            for step, (name, *given) in self.made
+        ]
 
-    def load_state_dict(self, state: list[Any]) -> None:
+    def load_state_dict(self, state: list[tuple[Any, ...]]) -> None:
         """Undo `state_dict`."""
         calls = credentials.reveal([call for _, *call in state], "call_envs: an argument")
         self.made, self.steps = [(-old[0], Call(*call)) for old, call in zip(state, calls, strict=True)], 0
 
-    def replayer(self, env: Any) -> Callable[[int], None]:
+    def replayer(self, env: AnyEnv) -> Callable[[int], None]:
         """A function that gives `env`, once each, the calls that were made at least so many steps ago."""
         waiting = collections.deque(self.made)
 

@@ -60,23 +60,24 @@ class ObservationCheck:
         self._strays: dict[Key, Tensor] = {}
 
     def __call__(self, fields: Fields) -> list[Fault]:
-        """The env_warnings about the observations that were acted on in an `[envs, time]` chunk."""
-        env_warnings = []
+        """The warnings about the observations that were acted on in an `[envs, time]` chunk."""
+        found = []
         for key in tuple(self._large):
             if fields[key].abs().max() > _EXACT:
                 self._large.remove(key)
                 bad = fields[key].abs() > _EXACT
                 what = f"{fields[key][bad][0]:.3g} in {'.'.join(key)}, where float32 skips whole numbers"
                 advice = "If those matter, subtract an offset in the env, or use precision 64-true."
-                env_warnings.append(located(Fault(what, advice, ("large", key)), bad))
+                found.append(located(Fault(what, advice, ("large", key)), bad))
         for key, space in self._categories.items():
             if (bad := outside(space, fields[key])).any():
                 if VALID in fields:
                     bad &= fields[VALID].reshape(*bad.shape[:2], *[1] * (bad.ndim - 2))
-                env_warnings += self._stray(key, space, fields[key], bad) if bad.any() else []
-        return env_warnings
+                if bad.any():
+                    found.append(self._stray(key, space, fields[key], bad))
+        return found
 
-    def _stray(self, key: Key, space: Space, values: Tensor, bad: Tensor) -> list[Fault]:
+    def _stray(self, key: Key, space: Space, values: Tensor, bad: Tensor) -> Fault:
         # For each element, its first stray value; until there is one, a value that is none.
         lowest = torch.from_numpy(space.bounds()[0]).to(values.dtype).to(values.device)
         known = self._strays.get(key, lowest)
@@ -91,4 +92,4 @@ class ObservationCheck:
             )
             raise located(fault, other)
         what = f"{values[bad][0]} as {name}, outside its space {space}"
-        return [located(Fault(what, "It counts as none of the categories.", ("stray", key)), bad)]
+        return located(Fault(what, "It counts as none of the categories.", ("stray", key)), bad)

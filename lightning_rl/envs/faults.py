@@ -1,25 +1,25 @@
 """What is wrong with an env's data, and where. Each layer that it passes adds what it knows of the place."""
 
 import warnings
-from typing import Any
+from collections.abc import Hashable
 
 from lightning_rl.errors import ConfigError, RunError
 
 
 class Fault(ConfigError, RunError):
-    """Raised if the data is unusable, and otherwise kept as a warning, which becomes one warning.
+    """Raised if the data is unusable, and otherwise passed on to `EnvWarnings`.
 
     Args:
         what: What the env gave, naming the key.
         advice: A sentence on what follows or what to do.
-        topic: Of env_warnings with one topic, only the first is shown.
+        topic: Of the warnings with one topic, only the first is shown.
 
     Attributes:
         env: The env's number within the batch that is being stepped, if one can be named.
         step: How many steps of the present chunk came before.
     """
 
-    def __init__(self, what: str, advice: str = "", topic: Any = None) -> None:
+    def __init__(self, what: str, advice: str = "", topic: Hashable = None) -> None:
         super().__init__(what, advice, topic)
         self.what, self.advice, self.topic = what, advice, topic
         self.env: int | None = None
@@ -42,7 +42,8 @@ class Fault(ConfigError, RunError):
         return self
 
     def __str__(self) -> str:
-        return f"{self.origin} gave {self.what}{', ' * bool(self.place)}{self.place}. {self.advice}".strip()
+        place = f", {self.place}" if self.place else ""
+        return f"{self.origin} gave {self.what}{place}. {self.advice}".strip()
 
 
 class InfoNames(Fault):
@@ -54,18 +55,15 @@ class InfoNames(Fault):
 
 
 class EnvWarnings:
-    """Turns env_warnings into warnings, one for each topic.
+    """Warns of the faults that allow going on, once for each topic.
 
     Attributes:
         info_names: Those of all `InfoNames` so far.
     """
 
     def __init__(self) -> None:
-        self._told: set[Any] = set()
+        self._told: set[Hashable] = set()
         self.info_names: set[str] = set()
-
-    def __contains__(self, topic: Any) -> bool:
-        return topic in self._told
 
     def tell(self, warning: Fault) -> None:
         """Warn, unless this topic has come up before."""

@@ -1,6 +1,7 @@
 """Numbers in `info`: finding them by a dotted name, and combining those of several steps."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from types import EllipsisType
 from typing import Any
 
 import numpy as np
@@ -8,7 +9,7 @@ import numpy as np
 from lightning_rl.errors import ConfigError
 
 #: How a value so far and a new one are combined. A NaN stands for no value.
-_COMBINE: dict[str, Any] = {
+_COMBINE: dict[str, Callable[[np.ndarray, np.ndarray], np.ndarray]] = {
     "sum": lambda old, new: np.nansum([old, new], 0),
     "mean": lambda old, new: np.nansum([old, new], 0),
     "max": np.fmax,
@@ -17,7 +18,7 @@ _COMBINE: dict[str, Any] = {
 }
 
 
-def check_metrics(metrics: Any) -> dict[str, str]:
+def check_metrics(metrics: object) -> dict[str, str]:
     """The user's `info_metrics`."""
     if not isinstance(metrics, Mapping):
         raise ConfigError(f"info_metrics must be a mapping such as {{cost: sum}}, got {metrics!r}.")
@@ -71,7 +72,7 @@ class Totals:
         for column, how in enumerate(self.metrics.values()):
             self._values[:, column] = _COMBINE[how](self._values[:, column], values[:, column])
 
-    def take(self, envs: Any) -> np.ndarray:
+    def take(self, envs: np.ndarray | list[int] | EllipsisType) -> np.ndarray:
         """The `[envs, names]` results of some envs, which then start anew."""
         values, counts = self._values[envs].copy(), self._counts[envs].copy()
         self._values[envs], self._counts[envs] = np.nan, 0

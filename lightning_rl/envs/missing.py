@@ -57,7 +57,6 @@ class AwaitedNames:
                 self._alike = {own for own in self.waited if likely_meant(own, self.waited, self.given)}
             came, alike = map(any, self._ranks.exchange(int(name in self.given), int(name in self._alike)))
             self.waited[name] = None if came else waited + frames
-            if not came and waited + frames >= min(
-                self._patience, _PATIENCE_IF_ALIKE if alike else self._patience
-            ):
+            patience = min(self._patience, _PATIENCE_IF_ALIKE) if alike else self._patience
+            if not came and waited + frames >= patience:
                 raise absent(name, self.waited, self.given).placed(f"in {waited + frames:,} frames")

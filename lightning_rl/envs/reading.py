@@ -85,9 +85,8 @@ class Reader:
             if dtype.kind != "f" and (value.is_floating_point() or is_wider) and not is_compiling():
                 self._cast(key, value.detach().cpu().double().numpy(), dtype)
             return value
-        return (
-            value if dtype.kind == "f" or np.can_cast(value.dtype, dtype) else self._cast(key, value, dtype)
-        )
+        is_safe = dtype.kind == "f" or np.can_cast(value.dtype, dtype)
+        return value if is_safe else self._cast(key, value, dtype)
 
     def _cast(self, key: Key, value: np.ndarray, dtype: np.dtype[Any]) -> np.ndarray:
         if dtype.kind == "b" and value.dtype == np.int8 and not value.tobytes().strip(b"\0\1"):
@@ -122,7 +121,8 @@ class Reader:
     def info(self, info: Any, key: Key) -> Any:
         """The number for one of `Layout.infos`. Where a step has none it is 0, or for a metric NaN."""
         if not hasattr(info, "get"):
-            raise Fault(f"an info that is a {type(info).__name__}", f"{_argument(key)} needs a dictionary.")
+            argument = "info_metrics" if key[:2] == METRICS else "info_keys"
+            raise Fault(f"an info that is a {type(info).__name__}", f"{argument} needs a dictionary.")
         absent = math.nan if key[:2] == METRICS else 0
         if (found := infos.find(info, key[-1])) is None:
             if key in self._unseen and isinstance(info, Mapping):
@@ -142,10 +142,6 @@ class Reader:
             self.env_warnings.append(InfoNames(new))
 
 
-def _argument(key: Key) -> str:
-    return "info_metrics" if key[:2] == METRICS else "info_keys"
-
-
 def number(name: str, value: Any, batch: tuple[int, ...] = ()) -> Any:
     """`value` as an array or tensor with one number for each env, or with one for all."""
     value = value if isinstance(value, Tensor) else _numeric(name, value)
@@ -154,26 +150,22 @@ def number(name: str, value: Any, batch: tuple[int, ...] = ()) -> Any:
     if (size := math.prod(value.shape)) in (math.prod(batch), 1):
         return value.reshape(batch if size == math.prod(batch) else ())
     wanted = f"one number for each of {batch[0]} envs" if batch else "one number"
-    advice = "If its spaces are Tuples of agents, see the wrapper TupleAgents." * (
-        name == "reward" and not batch
-    )
+    may_be_team = name == "reward" and not batch
+    advice = "If its spaces are Tuples of agents, see the wrapper TupleAgents." if may_be_team else ""
     raise Fault(f"{name} the shape {tuple(value.shape)} where it must be {wanted}", advice)
 
 
 def unpack(returned: Any, method: str, size: int) -> Any:
     """What `reset` or `step` returned, if it has the `size` parts of Gymnasium's API."""
-    if not isinstance(returned, (tuple, list)) or len(returned) != size:
-        found = (
-            f"{len(returned)} values"
-            if isinstance(returned, (tuple, list))
-            else f"a {type(returned).__name__}"
-        )
-        parts = "observation, info" if size == 2 else "observation, reward, terminated, truncated, info"
-        raise Fault(f"{found} from {method}", f"Gymnasium's API calls for ({parts}).")
-    return returned
+    is_sequence = isinstance(returned, (tuple, list))
+    if is_sequence and len(returned) == size:
+        return returned
+    found = f"{len(returned)} values" if is_sequence else f"a {type(returned).__name__}"
+    parts = "observation, info" if size == 2 else "observation, reward, terminated, truncated, info"
+    raise Fault(f"{found} from {method}", f"Gymnasium's API calls for ({parts}).")
 
 
-def _numeric(name: str, value: Any) -> np.ndarray:
+def _numeric(name: str, value: object) -> np.ndarray:
     try:
         array = np.asarray(value)
         if array.dtype.kind == "c" or value is None:

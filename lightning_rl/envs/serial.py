@@ -10,6 +10,7 @@ from lightning_rl.envs.base import LocalEnvs
 from lightning_rl.envs.faults import Fault
 from lightning_rl.envs.layout import Layout, Row
 from lightning_rl.envs.reading import FLAGS, NUMBERS, Reader, unpack
+from lightning_rl.envs.simulators import SingleEnv
 from lightning_rl.envs.snapshot import EpisodeSnapshot, agrees
 
 
@@ -23,8 +24,10 @@ class SerialEnvs(LocalEnvs):
         row: The arrays to use, if they exist already.
     """
 
+    envs: Sequence[SingleEnv]
+
     def __init__(
-        self, envs: Sequence[Any], layout: Layout, replay_limit: int, row: Row | None = None
+        self, envs: Sequence[SingleEnv], layout: Layout, replay_limit: int, row: Row | None = None
     ) -> None:
         self._snapshots = [EpisodeSnapshot(env, replay_limit) for env in envs]
         self._attach(envs, Reader(layout), layout, row or layout.row(len(envs)))
@@ -35,7 +38,7 @@ class SerialEnvs(LocalEnvs):
                 self._reset(i, seed)
             except Fault as fault:
                 raise fault.at(i) from fault.__cause__
-            self._take_notices(i)
+            self._take_warnings(i)
 
     def _reset(self, i: int, seed: int | None = None) -> Row:
         self._snapshots[i].begin(seed)
@@ -51,7 +54,7 @@ class SerialEnvs(LocalEnvs):
         for i, seed in enumerate(seeds):
             self._snapshots[i].check_calls_can_repeat(functools.partial(self._reset, i, seed))
 
-    def _take_notices(self, i: int) -> None:
+    def _take_warnings(self, i: int) -> None:
         while self._read.env_warnings:
             self.env_warnings.append(self._read.env_warnings.pop(0).at(i))
 
@@ -65,7 +68,7 @@ class SerialEnvs(LocalEnvs):
             except Fault as fault:
                 raise fault.at(i) from fault.__cause__
             if self._read.env_warnings:
-                self._take_notices(i)
+                self._take_warnings(i)
 
     def _step(self, i: int, action: Any) -> None:
         read, returned = self._read, self.envs[i].step(action)

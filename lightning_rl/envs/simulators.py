@@ -1,16 +1,19 @@
 """Batched simulators that pose as one `gymnasium.Env`, as those of ManiSkill and Isaac Lab do."""
 
 import importlib
-from typing import Any
+from typing import Any, TypeAlias
 
 import gymnasium as gym
 from gymnasium.vector import AutoresetMode, VectorEnv
+
+SingleEnv: TypeAlias = gym.Env[Any, Any]
+AnyEnv: TypeAlias = SingleEnv | VectorEnv[Any, Any, Any]
 
 
 class SelfResetting(VectorEnv[Any, Any, Any]):
     """An env with Isaac Lab's interface as a vector env. A process can have only one, so it is kept."""
 
-    def __init__(self, env: gym.Env[Any, Any]) -> None:
+    def __init__(self, env: SingleEnv) -> None:
         self.env = env
         for name in ("num_envs", "single_observation_space", "single_action_space"):
             setattr(self, name, env.get_wrapper_attr(name))

@@ -1,7 +1,8 @@
 """Bringing a simulator back to mid-episode without pickling it."""
 
 import copy
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
+from types import EllipsisType
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,7 @@ import torch
 
 from lightning_rl.envs import wrappers
 from lightning_rl.envs.layout import Row
+from lightning_rl.envs.simulators import AnyEnv
 from lightning_rl.errors import ConfigError
 
 
@@ -25,7 +27,7 @@ class EpisodeSnapshot:
         limit: The most steps to keep. With 0, an env is never stepped in order to restore it.
     """
 
-    def __init__(self, env: Any, limit: int) -> None:
+    def __init__(self, env: AnyEnv, limit: int) -> None:
         self._env, layers = env, [*wrappers.layers(env)]
         self._savers = [layer for layer in layers if wrappers.saves_itself(layer)]
         first_unknown = next(x for x in layers if wrappers.saves_itself(x) or not wrappers.is_known(x))
@@ -37,9 +39,9 @@ class EpisodeSnapshot:
         self._first: Row | None = None
         self.lasting = wrappers.WrapperState(env, episodic=False)
         self._wrappers = wrappers.WrapperState(env, episodic=True) if self._stands_alone else self.lasting
-        self._steps: list[tuple[Row, Any]] | None = None
+        self._steps: list[tuple[Row, int | EllipsisType]] | None = None
 
-    def begin(self, seed: Any = None) -> None:
+    def begin(self, seed: int | list[int] | None = None) -> None:
         """Call this just before a reset, with its seed if it has one."""
         if seed is not None:
             self._seed = seed
@@ -69,7 +71,7 @@ class EpisodeSnapshot:
                 "env a state_dict, or draw its randomness from np_random."
             )
 
-    def record(self, actions: Row, index: Any) -> None:
+    def record(self, actions: Row, index: int | EllipsisType) -> None:
         """Note that `actions[index]` was taken. The arrays must not change afterwards."""
         if self._steps is not None:
             self._steps.append((actions, index))
@@ -82,7 +84,7 @@ class EpisodeSnapshot:
 
     def state_dict(self) -> dict[str, Any]:
         """Plain data for restoring the env. It has `actions` or `own` as far as either is possible."""
-        state = {"wrappers": self._wrappers.state_dict(), "seed": self._seed}
+        state: dict[str, Any] = {"wrappers": self._wrappers.state_dict(), "seed": self._seed}
         if self._steps is not None:
             keys = self._steps[0][0] if self._steps else ()
             actions = {key: np.stack([_numpy(row[key][i]) for row, i in self._steps]) for key in keys}
@@ -124,10 +126,10 @@ class EpisodeSnapshot:
         for t in range(len(next(iter(leaves.values()), ()))):
             yield {key: value[t : t + 1] for key, value in leaves.items()}
 
-    def _generator_state(self) -> Any:
-        generator = self._env.unwrapped.np_random
-        is_legacy = isinstance(generator, np.random.RandomState)
-        return generator.get_state(legacy=False) if is_legacy else generator.bit_generator.state
+    def _generator_state(self) -> Mapping[str, Any]:
+        if isinstance(generator := self._env.unwrapped.np_random, np.random.RandomState):
+            return generator.get_state(legacy=False)
+        return generator.bit_generator.state
 
     def _set_generator(self, state: Any) -> None:
         if isinstance(generator := self._env.unwrapped.np_random, np.random.RandomState):
@@ -145,5 +147,5 @@ def agrees(row: Row, saved: Row) -> bool:
     return all(key in row and np.array_equal(_numpy(row[key]), value) for key, value in saved.items())
 
 
-def _numpy(value: Any) -> Any:
+def _numpy(value: np.ndarray | torch.Tensor) -> np.ndarray:
     return value.cpu().numpy() if isinstance(value, torch.Tensor) else value

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 
 from lightning_rl.envs import infos
 from lightning_rl.envs.base import LocalEnvs
@@ -29,7 +29,7 @@ class Vector(LocalEnvs):
         replay_limit: The most actions, over all its envs, to keep for restoring it.
     """
 
-    def __init__(self, env: Any, layout: Layout, replay_limit: int) -> None:
+    def __init__(self, env: VectorEnv[Any, Any, Any], layout: Layout, replay_limit: int) -> None:
         self.env = env
         self._mode = AutoresetMode(env.metadata["autoreset_mode"])
         self._may_lack_final = isinstance(env.unwrapped, SelfResetting)
@@ -44,8 +44,9 @@ class Vector(LocalEnvs):
 
     def reset(self, seeds: Sequence[int]) -> None:
         separate = isinstance(self.env.unwrapped, (SyncVectorEnv, AsyncVectorEnv))
+        seed: Any = list(seeds) if separate else seeds[0]
         self._snapshot.begin(list(seeds))
-        for key, value in self._read(*self.env.reset(seed=list(seeds) if separate else seeds[0])).items():
+        for key, value in self._read(*self.env.reset(seed=seed)).items():
             self._inputs[key][0][:] = value
         self._done[:], self._valid[:] = False, True
         self._snapshot.note_first({key: self.row[key] for key in self._inputs})
@@ -98,14 +99,14 @@ class Vector(LocalEnvs):
         elif self._mode is AutoresetMode.DISABLED and done.any():
             self._overlay(0, done, self._read(*self.env.reset(options={"reset_mask": done})))
         elif lacks_final:
-            self._notice_lack()
+            self._warn_of_missing_final()
         elif self._mode is AutoresetMode.SAME_STEP and (_FINAL & info.keys() or done.any()):
             self._take_final(done, info)
 
     def _put(self, column: Any, value: Any) -> None:
         column[:] = value if self.device is None else torch.as_tensor(value)
 
-    def _notice_lack(self) -> None:
+    def _warn_of_missing_final(self) -> None:
         if (self._truncated & ~self._terminated).any():  # After a termination, no value is read from it.
             advice = (
                 "Its value is needed at a time limit. Put each env's last observation in info['final_obs']."

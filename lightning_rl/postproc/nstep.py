@@ -41,10 +41,10 @@ class NStep(Postproc):
         fields.setdefault(VALID, torch.ones_like(fields[DONE]))
         if self.pending:
             fields = {k: torch.cat([self.pending[k].to(v), v], 1) for k, v in fields.items()}
-        if has_padding:  # They must not come between the pending rows and the new ones.
+        if has_padding:  # Padding must not come between the pending rows and the new ones.
             order = (~padding(fields))[..., 0].argsort(dim=1, stable=True)
-            lanes = torch.arange(len(order), device=order.device)[:, None]
-            fields = {key: value[lanes, order] for key, value in fields.items()}
+            envs = torch.arange(len(order), device=order.device)[:, None]
+            fields = {key: value[envs, order] for key, value in fields.items()}
         ready = max(fields[REWARD].shape[1] - self.delay, 0)
         self.pending = {key: value[:, ready:].clone() for key, value in fields.items()}
         return to_tensordict(self._join(fields, ready))

@@ -16,7 +16,7 @@ from lightning_rl.errors import ConfigError, check_int
 
 @dataclasses.dataclass(frozen=True)
 class Role(Storable):
-    """What the processes of one role may use. Whatever is unset is worked out at the start.
+    """What the learner, or each collector, may use. Whatever is unset is worked out at the start.
 
     Args:
         cpus: The CPUs to run on, divided among the ranks of a machine.
@@ -175,6 +175,6 @@ def _check(name: str, role: Role, machine: Machine) -> None:
     for field in ("threads", "blas_threads"):
         threads = getattr(role, field)
         if threads is not None and check_int(f"roles.{name}.{field}", threads) > usable:
-            raise ConfigError(f"roles.{name}.{field} is {threads}, but the role has {usable} CPUs.")
+            raise ConfigError(f"roles.{name}.{field} is {threads}, but the {name} has {usable} CPUs.")
     if role.nice is not None and not -20 <= role.nice <= 19:
         raise ConfigError(f"roles.{name}.nice must be from -20 to 19, got {role.nice}.")

@@ -17,7 +17,7 @@ from lightning_rl.envs.faults import Fault
 from lightning_rl.envs.layout import Layout
 from lightning_rl.envs.serial import SerialEnvs
 from lightning_rl.workers.pool import WAITED, WorkerPool
-from lightning_rl.workers.shared import SharedArrays
+from lightning_rl.workers.shared import Arrays, SharedArrays
 from lightning_rl.workers.worker import Supervision, WorkerLost
 
 
@@ -25,7 +25,13 @@ class _Host:
     """A worker's share of the envs, on its slice of the shared row."""
 
     def __init__(
-        self, factory: EnvFactory, layout: Layout, limit: int, index: int, part: slice, arrays: Any
+        self,
+        factory: EnvFactory,
+        layout: Layout,
+        limit: int,
+        index: int,
+        part: slice,
+        arrays: Arrays,
     ) -> None:
         self._waited = arrays.pop(WAITED)[index:]
         row = {key: array[part] for key, array in arrays.items()}
@@ -34,8 +40,8 @@ class _Host:
     def step(self, waited: float) -> list[Fault]:
         self._waited[0] += waited
         self._envs.step()
-        env_warnings, self._envs.env_warnings = self._envs.env_warnings, []
-        return env_warnings
+        faults, self._envs.env_warnings = self._envs.env_warnings, []
+        return faults
 
     def adopt(self, calls: CallLog) -> None:
         self._envs.calls = calls

@@ -3,62 +3,49 @@
 import contextlib
 import os
 from collections.abc import Iterator
-from typing import Protocol
 
 import psutil
 import threadpoolctl
 import torch
 
 from lightning_rl.errors import ConfigError
+from lightning_rl.workers.cpus import Role
 
 _BLAS_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
 
 
-class Placement(Protocol):
-    """A planned `Role`."""
-
-    @property
-    def cpus(self) -> list[int] | None: ...
-    @property
-    def threads(self) -> int | None: ...
-    @property
-    def blas_threads(self) -> int | None: ...
-    @property
-    def nice(self) -> int | None: ...
-
-
 @contextlib.contextmanager
-def assume(name: str, role: Placement) -> Iterator[None]:
-    """Run this process in a planned role, then restore its affinity and thread counts.
+def assume(name: str, planned: Role) -> Iterator[None]:
+    """Run this process as planned, then restore its affinity and thread counts.
 
     Its niceness is restored only if the OS allows that.
     """
     process = psutil.Process()
     with contextlib.ExitStack() as undo:
-        if role.nice is not None:
+        if planned.nice is not None:
             before = process.nice()
             try:
-                _set_nice(process, role.nice)
+                _set_nice(process, planned.nice)
             except (PermissionError, psutil.AccessDenied) as error:
                 raise ConfigError(
-                    f"roles.{name}.nice: this user may not go from {before} to {role.nice}."
+                    f"roles.{name}.nice: this user may not go from {before} to {planned.nice}."
                 ) from error
             undo.enter_context(contextlib.suppress(PermissionError, psutil.AccessDenied))
             undo.callback(_set_nice, process, before)
-        if role.cpus is not None:
+        if planned.cpus is not None:
             undo.callback(_pin, process, list(os.sched_getaffinity(0)))
-            _pin(process, role.cpus)
+            _pin(process, planned.cpus)
         undo.callback(torch.set_num_threads, torch.get_num_threads())
-        undo.enter_context(threadpoolctl.threadpool_limits(role.blas_threads, user_api="blas"))
-        torch.set_num_threads(role.threads or 1)
+        undo.enter_context(threadpoolctl.threadpool_limits(planned.blas_threads, user_api="blas"))
+        torch.set_num_threads(planned.threads or 1)
         yield
 
 
 @contextlib.contextmanager
-def inherited(role: Placement) -> Iterator[None]:
-    """Make the libraries of a process that is spawned here start with the role's thread count."""
+def inherited(planned: Role) -> Iterator[None]:
+    """Make the libraries of a process that is spawned here start with the planned thread count."""
     before = dict(os.environ)
-    os.environ.update(dict.fromkeys(_BLAS_VARIABLES, str(role.blas_threads)))
+    os.environ.update(dict.fromkeys(_BLAS_VARIABLES, str(planned.blas_threads)))
     try:
         yield
     finally:

@@ -5,7 +5,7 @@ import multiprocessing
 import os
 import shutil
 from collections.abc import Hashable, Mapping
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
@@ -15,6 +15,8 @@ from lightning_rl.errors import ConfigError
 _ALIGNMENT = 64
 #: Where Linux keeps shared memory. Other systems take it from ordinary memory.
 SHARED_MEMORY = "/dev/shm"
+
+Arrays: TypeAlias = dict[Any, np.ndarray]
 
 
 class SharedArrays:
@@ -36,7 +38,7 @@ class SharedArrays:
             )
         self._memory = multiprocessing.get_context("spawn").RawArray("B", size)
 
-    def views(self) -> dict[Any, np.ndarray]:
+    def views(self) -> Arrays:
         """The arrays."""
         return {
             key: np.ndarray(shape, dtype, memoryview(self._memory), offset)

@@ -14,13 +14,15 @@ import threading
 import time
 import traceback
 from collections.abc import Callable
+from multiprocessing.connection import Connection
 from typing import Any
 
 import cloudpickle
 
 from lightning_rl.envs.faults import Fault
 from lightning_rl.errors import RLError, RunError
-from lightning_rl.workers.placement import Placement, assume, inherited
+from lightning_rl.workers.cpus import Role
+from lightning_rl.workers.placement import assume, inherited
 from lightning_rl.workers.shared import SharedArrays
 
 # An empty message asks for a step, or reports one done, so that nothing is pickled for it.
@@ -47,13 +49,13 @@ class Supervision:
     """How workers are run and watched.
 
     Attributes:
-        role: Their CPUs, threads and niceness.
+        placement: Their CPUs, threads and niceness.
         timeout: The seconds that one may take to answer.
         restarts: How many lost workers may be replaced.
         repeats_calls: Whether a replacement's envs may be given the calls that the lost ones had.
     """
 
-    role: Placement
+    placement: Role
     timeout: float
     restarts: int
     repeats_calls: bool
@@ -66,7 +68,7 @@ class Worker:
         name: What errors call it.
         host: Builds the hosted object, which has `step` and `close`. Lambdas and closures work.
         shared: The memory whose arrays the host is given.
-        supervision: Its role and timeout.
+        supervision: Its placement and timeout.
         first_env: The number of its first env, for the faults that it reports.
     """
 
@@ -82,16 +84,16 @@ class Worker:
         self.name, self._timeout, self._first_env = name, supervision.timeout, first_env
         self._connection, theirs = context.Pipe()
         method = multiprocessing.get_start_method(allow_none=True)
-        arguments = (theirs, cloudpickle.dumps(host), shared, supervision.role, method)
+        arguments = (theirs, cloudpickle.dumps(host), shared, supervision.placement, method)
         self.process = context.Process(target=_serve, args=arguments, name=name)
-        with inherited(supervision.role), theirs:
+        with inherited(supervision.placement), theirs:
             self.process.start()
         # Python waits for its children at exit, and a worker ignores SIGTERM.
         self._kill = multiprocessing.util.Finalize(self, _kill, (self.process,), exitpriority=10)
         self._started = False
 
     def step(self) -> None:
-        """Ask for the host's `step`, whose result is its env_warnings, or None."""
+        """Ask for the host's `step`, whose result is its warnings, or None."""
         self._send(_STEP)
 
     def call(self, method: str, *arguments: Any) -> None:
@@ -173,12 +175,15 @@ def _behave_as_inline(start_method: str | None) -> None:
 
 
 def _serve(
-    connection: Any, payload: bytes, shared: SharedArrays, role: Placement, start_method: str | None
+    connection: Connection, payload: bytes, shared: SharedArrays, placement: Role, start_method: str | None
 ) -> None:
     _behave_as_inline(start_method)
     threading.Thread(target=_exit_with_parent, daemon=True).start()
     try:
-        with assume("collector", role), contextlib.closing(pickle.loads(payload)(shared.views())) as host:
+        with (
+            assume("collector", placement),
+            contextlib.closing(pickle.loads(payload)(shared.views())) as host,
+        ):
             answer = _STEP
             while True:
                 start = time.perf_counter()
@@ -190,8 +195,8 @@ def _serve(
                 if request == _STOP:
                     break
                 if request == _STEP:
-                    env_warnings = host.step(time.perf_counter() - start)
-                    answer = pickle.dumps((env_warnings, None)) if env_warnings else _STEP
+                    faults = host.step(time.perf_counter() - start)
+                    answer = pickle.dumps((faults, None)) if faults else _STEP
                 else:
                     method, arguments = pickle.loads(request)
                     answer = pickle.dumps((getattr(host, method)(*arguments), None))
