@@ -2,6 +2,7 @@
 
 import math
 import os
+import pathlib
 import types
 
 import gymnasium as gym
@@ -13,7 +14,7 @@ from gymnasium import spaces
 from lightning_rl import BC, DQN, IQL, PPO, PQN, SAC, TD3, TD3BC, RLDataModule, RLError, Role, Roles
 from lightning_rl.checkpoint.arguments import parameters
 from tests import toys
-from tests.helpers import REPLAY, ROLLOUT, fit, rows, weights
+from tests.helpers import REPLAY, ROLLOUT, fit, mostly_slow, rows, weights
 from tests.internals import engine_of, internals
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(could not be restored|not exact|starts afresh)")
@@ -112,37 +113,46 @@ OTHER = {
 #: What an algorithm has no use for, with or without a checkpoint.
 UNUSED = {PPO: {"burn_in"}, PQN: {"burn_in"}, BC: {"gamma"}}
 UNUSED |= {cls: UNUSED.get(cls, set()) | {"critic_network", "critic_keys"} for cls in (DQN, PQN, BC)}
-COMMON = parameters(BC).keys()
 
 
 def agent_cases():
     for cls in (PPO, SAC, DQN, TD3, PQN, BC, TD3BC, IQL):
         for name in sorted(parameters(cls).keys() - UNUSED.get(cls, set())):
-            is_quick = name != "compile" and cls is SAC
-            yield pytest.param(
-                cls, name, marks=[] if is_quick else pytest.mark.slow, id=f"{cls.__name__}-{name}"
-            )
+            if name != "compile":  # It leaves the weights alike, so it has a test of its own.
+                marks = () if cls is SAC else pytest.mark.slow
+                yield pytest.param(cls, name, marks=marks, id=f"{cls.__name__}-{name}")
+
+
+@pytest.fixture(scope="module")
+def baselines():
+    """For an agent's class and arguments: its checkpoint, and its weights after a resume without changes."""
+    return {}
 
 
 @pytest.mark.parametrize(("cls", "name"), [*agent_cases()])
-def test_an_agents_argument_is_applied_or_refused_by_name(cls, name):
-    value = (
-        OTHER[name]
-        if name not in ("compile", "normalize_observations")
-        else cls is not TD3BC or name == "compile"
-    )
+def test_an_agents_argument_is_applied_or_refused_by_name(cls, name, baselines):
+    value = cls is not TD3BC if name == "normalize_observations" else OTHER[name]
     value, context = value if isinstance(value, tuple) else (value, {})
-    go(cls(hidden=[8], **context | ({"target_every": 5} if cls is DQN and name == "tau" else {})))
-    same = go(cls.load_from_checkpoint("a.ckpt"), "a.ckpt")
+    if cls is DQN and name == "tau":
+        context = {"target_every": 5}
+    file, key = pathlib.Path("a.ckpt"), (cls, repr(context))
+    if key not in baselines:
+        go(cls(hidden=[8], **context))
+        baselines[key] = file.read_bytes(), go(cls.load_from_checkpoint("a.ckpt"), "a.ckpt").weights
+    content, unchanged = baselines[key]
+    file.write_bytes(content)
     try:
         changed = go(cls.load_from_checkpoint("a.ckpt", **{name: value}), "a.ckpt")
     except RLError as error:
         assert name in str(error)
     else:
-        if name == "compile":
-            assert engine_of(changed.agent).compile
-        else:
-            assert not torch.equal(changed.weights, same.weights)
+        assert not torch.equal(changed.weights, unchanged)
+
+
+@pytest.mark.slow
+def test_a_resumed_run_may_compile():
+    go(DQN(hidden=[8]))
+    assert engine_of(go(DQN.load_from_checkpoint("a.ckpt", compile=True), "a.ckpt").agent).compile
 
 
 def episodes(reward):
@@ -231,7 +241,7 @@ DATA = {
     "max_lag": (4, {"asynchronous": True}, lambda run: internals(run.data).pipeline.source._slots),
     "worker_timeout": (77, {"workers": 1}, lambda run: supervision(run).timeout),
     "worker_restarts": (2, {"workers": 1}, lambda run: supervision(run).restarts),
-    "roles": (Roles(collector=Role(nice=1)), {"workers": 1}, lambda run: supervision(run).role.nice),
+    "roles": (Roles(collector=Role(nice=1)), {"workers": 1}, lambda run: supervision(run).placement.nice),
     "acting_device": ("cpu", {}, lambda run: internals(run.data).pipeline.settings.acting_device),
     "env_replay_limit": (0, {}),
     "frames_per_epoch": (16, {}, lambda run: run.trainer.current_epoch),
@@ -249,7 +259,7 @@ WITH_PROCESSES = ("workers", "asynchronous", "max_lag", "worker_timeout", "worke
 @pytest.mark.filterwarnings("ignore:An evaluation episode was cut off")
 @pytest.mark.parametrize(
     "name",
-    [pytest.param(n, marks=[pytest.mark.slow] * (n in WITH_PROCESSES)) for n in parameters(RLDataModule)],
+    mostly_slow([*parameters(RLDataModule)], parameters(RLDataModule).keys() - WITH_PROCESSES),
 )
 def test_an_argument_of_the_data_is_applied_or_refused_by_name(name):
     value, context, *observed = DATA[name]

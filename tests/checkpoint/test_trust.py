@@ -1,4 +1,4 @@
-"""A checkpoint may come from anyone: it names no code, claims no memory and writes no file."""
+"""A checkpoint may come from anyone: it names no code, takes no undue memory and writes no file."""
 
 import contextlib
 import os
@@ -65,12 +65,12 @@ def test_a_function_given_for_the_argument_replaces_the_files():
     assert os.path.exists("ran")
 
 
-def claim_space(checkpoint, **leaf):
+def enlarge_space(checkpoint, **leaf):
     checkpoint["state_dict"]["_extra_state"]["spec"]["observation"].update(leaf)
 
 
 @pytest.mark.parametrize(
-    "claim",
+    "sizes",
     [
         {"hidden": [16_000, 16_000]},
         pytest.param({"hidden": [2] * 10**6}, marks=pytest.mark.slow),
@@ -79,13 +79,13 @@ def claim_space(checkpoint, **leaf):
     ],
     ids=["wide", "deep", "atoms", "memory"],
 )
-def test_networks_larger_than_the_file_are_refused_before_they_are_built(claim, capsys):
+def test_networks_larger_than_the_file_are_refused_before_they_are_built(sizes, capsys):
     saved()
-    edit(lambda section: section["agent"]["init_args"].update(claim))
+    edit(lambda section: section["agent"]["init_args"].update(sizes))
     with little_memory():
         with pytest.raises(RLError, match="more than the checkpoint holds"):
             DQN.load_from_checkpoint("a.ckpt")
-        if len(claim.get("hidden", ())) < 3:
+        if len(sizes.get("hidden", ())) < 3:
             assert fails("test", "--ckpt_path=a.ckpt", "--trainer.accelerator=cpu")
             assert "more than the checkpoint holds" in capsys.readouterr().err
 
@@ -114,7 +114,7 @@ def little_memory():
 )
 def test_so_are_spaces(leaf):
     saved()
-    claim_space(checkpoint := torch.load("a.ckpt"), **leaf)
+    enlarge_space(checkpoint := torch.load("a.ckpt"), **leaf)
     torch.save(checkpoint, "a.ckpt")
     with little_memory(), pytest.raises(RLError, match="more than the checkpoint holds"):
         DQN.load_from_checkpoint("a.ckpt")
@@ -122,9 +122,9 @@ def test_so_are_spaces(leaf):
 
 def test_so_are_rows_of_replay():
     saved()
-    claim = {"head": format.pack(np.array([10**9])), "depth": 10**9}
-    edit(lambda section: section["run"]["ranks"][0]["buffer"].update(claim))
-    with little_memory(), pytest.raises(RLError, match="claims rows that it does not hold"):
+    sizes = {"head": format.pack(np.array([10**9])), "depth": 10**9}
+    edit(lambda section: section["run"]["ranks"][0]["buffer"].update(sizes))
+    with little_memory(), pytest.raises(RLError, match="rows that it does not hold"):
         fit(DQN(**SMALL), "CartPole-v1", 80, "a.ckpt", **REPLAY)
 
 

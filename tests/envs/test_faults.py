@@ -76,7 +76,7 @@ def test_an_unusable_step(space, odd, message):
         ),
     ],
 )
-def test_a_doubtful_step_trains_with_one_warning(space, odd, message):
+def test_a_suspect_step_trains_with_one_warning(space, odd, message):
     with pytest.warns(UserWarning, match=message) as caught:
         data, _ = run(**second_is(space, **odd), val_episodes=2)
     assert (data.frames, sum("The env gave" in str(warning.message) for warning in caught)) == (48, 1)

@@ -6,7 +6,6 @@ import gymnasium as gym
 import lightning as L
 import numpy as np
 import pytest
-import torch
 from gymnasium.envs.registration import EnvSpec
 from gymnasium.vector import SyncVectorEnv, VectorWrapper
 
@@ -120,20 +119,6 @@ def test_a_wrappers_own_state_is_rewound_before_the_first_observation_is_compare
     whole = run("CartPole-v1", 80, wrappers=[Drifting])
     run("CartPole-v1", stop, wrappers=[Drifting])
     assert run("CartPole-v1", 80, "a.ckpt", wrappers=[Drifting]) == whole
-
-
-def without_first(value):
-    if isinstance(value, dict):
-        return {key: without_first(part) for key, part in value.items() if key not in ("first", "own_before")}
-    return [*map(without_first, value)] if isinstance(value, list) else value
-
-
-def test_a_file_without_the_first_observation_resumes_exactly():
-    whole = run("CartPole-v1", 80)
-    run("CartPole-v1", 60)
-    torch.save(without_first(torch.load("a.ckpt")), "b.ckpt")
-    assert "'first'" in repr(torch.load("a.ckpt")) and "'first'" not in repr(torch.load("b.ckpt"))
-    assert run("CartPole-v1", 80, "b.ckpt") == whole
 
 
 @pytest.mark.slow

@@ -156,7 +156,7 @@ def test_an_env_in_a_worker_prints_and_stops_its_own_processes(capfd):
 
 @linux
 @pytest.mark.slow
-def test_a_dead_worker_is_noticed_although_its_env_has_forked(capfd):
+def test_a_dead_worker_is_detected_although_its_env_has_forked(capfd):
     with pytest.raises(RLError, match="died with exit code -9"):
         fit(DQN(**SMALL), toys.WithHelpers, 200, workers=1, worker_timeout=30, env_kwargs={"die": True})
     for pid in pathlib.Path("pids").read_text().split():
