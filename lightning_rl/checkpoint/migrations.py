@@ -100,7 +100,8 @@ def _split(data: _Entry) -> _Entry:
 def _upgrade_rank(rank: _Entry) -> None:
     empty = torch.zeros(rank["num_envs"], 0, dtype=torch.float64)
     _fill(rank, open_metrics={"metrics": [], "values": empty, "counts": empty})
-    _fill(rank, info_waited={}, dataset="unknown", pool=None)
+    _fill(rank, info_waited={}, dataset="unknown", curriculum=rank.pop("pool", None))
+    _fill(rank, buffer_class=None if rank["buffer"] is None else "ReplayBuffer")
     _fill(rank["source"], calls=[])
     source = rank["source"]["state"]  # That of a collector, of asynchronous ones, or empty if offline.
     for collector in source.get("workers", [source]):
