@@ -1,15 +1,16 @@
 """Bringing a simulator back to mid-episode without pickling it."""
 
 import copy
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
+from types import EllipsisType
 from typing import Any
 
-import gymnasium as gym
 import numpy as np
 import torch
 
 from lightning_rl.envs import wrappers
 from lightning_rl.envs.layout import Row
+from lightning_rl.envs.simulators import AnyEnv
 from lightning_rl.errors import ConfigError
 
 
@@ -26,7 +27,7 @@ class EpisodeSnapshot:
         limit: The most steps to keep. With 0, an env is never stepped in order to restore it.
     """
 
-    def __init__(self, env: Any, limit: int) -> None:
+    def __init__(self, env: AnyEnv, limit: int) -> None:
         self._env, layers = env, [*wrappers.layers(env)]
         self._savers = [layer for layer in layers if wrappers.saves_itself(layer)]
         first_unknown = next(x for x in layers if wrappers.saves_itself(x) or not wrappers.is_known(x))
@@ -36,12 +37,11 @@ class EpisodeSnapshot:
         self._limit = 0 if needs_no_actions or wrappers.is_nondeterministic(env) else limit
         self._saving_wrappers = [saver for saver in self._savers if saver is not env.unwrapped]
         self._first: Row | None = None
-        self._time_limits = [layer for layer in layers if isinstance(layer, gym.wrappers.TimeLimit)]
         self.lasting = wrappers.WrapperState(env, episodic=False)
         self._wrappers = wrappers.WrapperState(env, episodic=True) if self._stands_alone else self.lasting
-        self._steps: list[tuple[Row, Any]] | None = None
+        self._steps: list[tuple[Row, int | EllipsisType]] | None = None
 
-    def begin(self, seed: Any = None) -> None:
+    def begin(self, seed: int | list[int] | None = None) -> None:
         """Call this just before a reset, with its seed if it has one."""
         if seed is not None:
             self._seed = seed
@@ -58,22 +58,20 @@ class EpisodeSnapshot:
             self._first = _copied(inputs)
 
     def starts_alike(self, state: dict[str, Any]) -> bool:
-        """Whether the latest reset gave what the saved episode began with. Some files do not say."""
-        return "first" not in state or _equal(self._first or {}, state["first"])
+        """Whether the latest reset gave what the saved episode began with."""
+        return agrees(self._first or {}, state["first"])
 
     def check_calls_can_repeat(self, reset: Callable[[], Row]) -> None:
         """Call `reset`, which uses one seed, and refuse an env that is not plainly a simulator."""
         first = _copied(reset())
-        if not self._savers and (
-            wrappers.is_nondeterministic(self._env) or not _equal(first, _copied(reset()))
-        ):
+        if not self._savers and (wrappers.is_nondeterministic(self._env) or not agrees(reset(), first)):
             raise ConfigError(
                 "call_envs: a seed does not decide this env's reset, so it may be a real machine, and the "
                 "earlier calls are not repeated. Resume without them with env_replay_limit=0, or give the "
                 "env a state_dict, or draw its randomness from np_random."
             )
 
-    def record(self, actions: Row, index: Any) -> None:
+    def record(self, actions: Row, index: int | EllipsisType) -> None:
         """Note that `actions[index]` was taken. The arrays must not change afterwards."""
         if self._steps is not None:
             self._steps.append((actions, index))
@@ -86,7 +84,7 @@ class EpisodeSnapshot:
 
     def state_dict(self) -> dict[str, Any]:
         """Plain data for restoring the env. It has `actions` or `own` as far as either is possible."""
-        state = {"wrappers": self._wrappers.state_dict(), "seed": self._seed}
+        state: dict[str, Any] = {"wrappers": self._wrappers.state_dict(), "seed": self._seed}
         if self._steps is not None:
             keys = self._steps[0][0] if self._steps else ()
             actions = {key: np.stack([_numpy(row[key][i]) for row, i in self._steps]) for key in keys}
@@ -107,24 +105,19 @@ class EpisodeSnapshot:
 
     def rewind(self, state: dict[str, Any]) -> None:
         """Put the env's generator and the wrappers where they were before the open episode's reset."""
-        self.lasting.load_state_dict(state.get("wrappers_before", {}))
-        for saver, own in reversed([*zip(self._saving_wrappers, state.get("own_before", ()), strict=False)]):
+        self.lasting.load_state_dict(state["wrappers_before"])
+        for saver, own in reversed([*zip(self._saving_wrappers, state["own_before"], strict=False)]):
             saver.load_state_dict(copy.deepcopy(own))
         if state["generator"]:
             self._set_generator(state["generator"])
 
     def load(self, state: dict[str, Any]) -> None:
         """Give the wrappers, and whatever has a `state_dict`, the state that they had at the save."""
-        self._wrappers.load_state_dict(state.get("wrappers", {}))
+        self._wrappers.load_state_dict(state["wrappers"])
         if "own" in state:
-            self._set_generator(state.get("generator_now") or state["generator"])
-            for saver, own in reversed(
-                [*zip(self._savers, [state["own"], *state.get("inner", ())], strict=False)]
-            ):
+            self._set_generator(state["generator_now"])
+            for saver, own in reversed([*zip(self._savers, [state["own"], *state["inner"]], strict=False)]):
                 saver.load_state_dict(own)
-        # Some files have `elapsed` in place of `wrappers`.
-        for wrapper, elapsed in zip(self._time_limits, state.get("elapsed", ()), strict=False):
-            wrapper._elapsed_steps = elapsed  # noqa: SLF001
 
     @staticmethod
     def actions(state: dict[str, Any]) -> Iterator[Row]:
@@ -133,10 +126,10 @@ class EpisodeSnapshot:
         for t in range(len(next(iter(leaves.values()), ()))):
             yield {key: value[t : t + 1] for key, value in leaves.items()}
 
-    def _generator_state(self) -> Any:
-        generator = self._env.unwrapped.np_random
-        is_legacy = isinstance(generator, np.random.RandomState)
-        return generator.get_state(legacy=False) if is_legacy else generator.bit_generator.state
+    def _generator_state(self) -> Mapping[str, Any]:
+        if isinstance(generator := self._env.unwrapped.np_random, np.random.RandomState):
+            return generator.get_state(legacy=False)
+        return generator.bit_generator.state
 
     def _set_generator(self, state: Any) -> None:
         if isinstance(generator := self._env.unwrapped.np_random, np.random.RandomState):
@@ -149,9 +142,10 @@ def _copied(inputs: Row) -> Row:
     return {key: np.array(_numpy(value)) for key, value in inputs.items()}
 
 
-def _equal(ours: Row, theirs: Row) -> bool:
-    return ours.keys() == theirs.keys() and all(np.array_equal(ours[key], theirs[key]) for key in ours)
+def agrees(row: Row, saved: Row) -> bool:
+    """Whether `row` has every value in `saved`."""
+    return all(key in row and np.array_equal(_numpy(row[key]), value) for key, value in saved.items())
 
 
-def _numpy(value: Any) -> Any:
+def _numpy(value: np.ndarray | torch.Tensor) -> np.ndarray:
     return value.cpu().numpy() if isinstance(value, torch.Tensor) else value

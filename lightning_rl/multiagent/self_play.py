@@ -67,9 +67,9 @@ class Pool:
 
     def state_dict(self) -> dict[str, Any]:
         """The pool, the past self that is playing, and the rating."""
-        return {"past": self.past, "seated": self._playing, "rating": self.rating}
+        return {"past": self.past, "playing": self._playing, "rating": self.rating}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Undo `state_dict`."""
         self.past, self.rating = state["past"][-self._size :], state["rating"]
-        self._bring_in(state["seated"])
+        self._bring_in(state["playing"])
