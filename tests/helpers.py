@@ -1,6 +1,7 @@
 import hashlib
 import subprocess
 import sys
+from collections.abc import Mapping
 
 import lightning as L
 import pytest
@@ -160,10 +161,62 @@ def weights(module):
 
 
 def digest(agent):
-    """A hash of every bit of the weights, targets and statistics."""
+    """A hash of the weights, targets and statistics, for where `assert_same` cannot have both agents."""
     tensors = [value for value in agent.state_dict().values() if isinstance(value, torch.Tensor)]
     assert tensors
     return hashlib.sha256(b"".join(t.cpu().numpy().tobytes() for t in tensors)).hexdigest()
+
+
+def tensors_in(source, prefix=""):
+    """The tensors of a module's state or of a state dict, nested ones too, by name and on the CPU."""
+    state = source.state_dict() if isinstance(source, torch.nn.Module) else source
+    found = {}
+    for key, value in state.items():
+        if isinstance(value, torch.Tensor):
+            found[f"{prefix}{key}"] = value.detach().cpu()
+        elif isinstance(value, Mapping):
+            found |= tensors_in(value, f"{prefix}{key}.")
+    return found
+
+
+def first_difference(first, second):
+    """Words on the first tensor of two modules or state dicts that differs in any bit, or None."""
+    first, second = tensors_in(first), tensors_in(second)
+    assert first, "There is no tensor to compare."
+    for name in first | second:
+        if name not in first or name not in second:
+            return f"{name} is only in the {'first' if name in first else 'second'}."
+        a, b = first[name], second[name]
+        if (a.dtype, a.shape) != (b.dtype, b.shape):
+            return f"{name} is {a.dtype} {list(a.shape)} against {b.dtype} {list(b.shape)}."
+        if a.numpy().tobytes() != b.numpy().tobytes():
+            return f"{name} differs by up to {(a.double() - b.double()).abs().max().item():.3g}."
+    return None
+
+
+def assert_same(first, second):
+    """Two agents, modules or state dicts agree in every bit of their weights, targets and statistics."""
+    __tracebackhide__ = True
+    difference = first_difference(first, second)
+    assert difference is None, difference
+
+
+def check_resume(make_agent, env, frames, stop, trainer_options=dict, **options):
+    """A fit that stops after `stop` steps and resumes from stopped.ckpt ends as an unbroken one does.
+
+    `make_agent` and `trainer_options` are called anew for each fit, and `options` are the data's. Returns
+    the Trainers of the unbroken fit and of the resumed one.
+    """
+
+    def run(ckpt_path=None, **limit):
+        return fit(make_agent(), env, frames, ckpt_path, trainer_options() | limit, **options)[1]
+
+    whole, stopped = run(), run(max_steps=stop)
+    stopped.save_checkpoint("stopped.ckpt")
+    resumed = run("stopped.ckpt")
+    assert first_difference(stopped.lightning_module, whole.lightning_module), "Nothing was left to learn."
+    assert_same(resumed.lightning_module, whole.lightning_module)
+    return whole, resumed
 
 
 def python(*arguments, timeout=400, **options):

@@ -1,5 +1,6 @@
 """What an agent can declare: an actor's state, the sequences that it samples, and its parts' state."""
 
+import copy
 import dataclasses
 
 import pytest
@@ -23,7 +24,18 @@ from lightning_rl import (
 )
 from lightning_rl.networks.modes import running_statistics
 from tests import toys
-from tests.helpers import REPLAY, ROLLOUT, SMALL, digest, fit, rows, trained, weights
+from tests.helpers import (
+    REPLAY,
+    ROLLOUT,
+    SMALL,
+    assert_same,
+    check_resume,
+    fit,
+    rows,
+    tensors_in,
+    trained,
+    weights,
+)
 from tests.pipeline.test_offline import episodes
 
 
@@ -67,23 +79,16 @@ class Stateful(RLModule):
     ],
 )
 def test_an_actors_state_follows_through_rows_resuming_and_acting(model, data):
-    def run(path=None, steps=-1):
-        agent, sizes = (
-            Stateful(**model, **SMALL),
-            REPLAY | data | {"num_envs": 2, "env_kwargs": {"length": 5}},
-        )
-        return agent, *fit(agent, toys.Counter, 80, path, {"max_steps": steps}, **sizes)
-
-    agent, whole, trainer = run()
+    sizes = REPLAY | data | {"num_envs": 2, "env_kwargs": {"length": 5}}
+    trainer, _ = check_resume(lambda: Stateful(**model, **SMALL), toys.Counter, 80, stop=13, **sizes)
+    agent = trainer.lightning_module
     assert trainer.callback_metrics["fit/wrong"] == 0
-    stored = rows(whole)
+    stored = rows(trainer.datamodule)
     _, known = agent.policy.read_state(stored["state"])
     later = ~known["is_first"][1:, 0]
     assert torch.equal(known["previous_action"][1:][later], stored["action"][:-1][later])  # In warm-up too.
     assert stored["action"][-5:].tolist() in ([0, 1, 0, 1, 0], [0, 0, 1, 0, 1])
     assert stored["guess"].shape == (len(stored), 2)
-    run(steps=13)[2].save_checkpoint("a.ckpt")
-    assert digest(run("a.ckpt")[0]) == digest(agent)
     state = {}
     assert [agent.act([t], state=state) for t in range(4)] == [0, 1, 0, 1]
     assert agent.predict(torch.zeros(3, 1), state={})["guess"].shape == (3, 2)
@@ -169,7 +174,7 @@ def test_an_on_policy_loss_can_read_the_normalised_next_observation():
 
 def test_a_teachers_targets_and_schedules_stay_as_they_are():
     teacher = trained(SAC(lr={"start": 1e-2, "end": 1e-3}, **SMALL))
-    before = digest(teacher)
+    before = copy.deepcopy(tensors_in(teacher))
 
     class Student(SAC):
         def build(self, networks):
@@ -181,7 +186,7 @@ def test_a_teachers_targets_and_schedules_stay_as_they_are():
             return actor
 
     student = trained(Student(**SMALL), frames=64)
-    assert digest(teacher) == before
+    assert_same(teacher, before)
     assert (student.frozen.bias - student.lagging.network.bias).item() == pytest.approx(1)
     assert torch.equal(weights(student.slower), weights(student.target))
 

@@ -29,9 +29,10 @@ from tests.helpers import (
     MODEL_BASED,
     REPLAY,
     able,
+    assert_same,
     built,
+    check_resume,
     data_for,
-    digest,
     fit,
     mlp,
     score,
@@ -285,9 +286,9 @@ def test_filming_leaves_training_alone():
         env = lambda: toys.Any(spaces.Box(0, 255, (2, 13, 14), np.uint8), spaces.Box(0, 3, (2, 2)))  # noqa: E731
         options = {"callbacks": list(callbacks), "enable_checkpointing": False}
         fit(agent, env, 56, None, options, val_episodes=1, frames_per_epoch=48, **sizes)
-        return digest(agent)
+        return agent
 
-    assert run(ImaginationRecorder()) == run()
+    assert_same(run(ImaginationRecorder()), run())
     assert len([*pathlib.Path("videos").glob("imagined-observation-*.gif")]) == 2
 
 
@@ -310,16 +311,16 @@ def test_lr_by_part_finds_the_parts_of_a_model(name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("suffix", ["pt2", "onnx"])
 @pytest.mark.parametrize("name", ["XQC", *MODEL_BASED])
-def test_export(name, suffix):
+def test_export(name):
     agent, env, sizes = tiny(name, **FAST)
     fit(agent, env, 64, **sizes)[1].save_checkpoint("a.ckpt")
+    for path in ("a.pt2", "a.onnx"):
+        if name == "TDMPC2":
+            with pytest.raises(RLError, match=r"TDMPC2 only with planner=None.*--simplify"):
+                export("a.ckpt", path)
+        export("a.ckpt", path, simplify=name == "TDMPC2")  # It compares the file with `act`.
     if name == "TDMPC2":
-        with pytest.raises(RLError, match=r"TDMPC2 only with planner=None.*--simplify"):
-            export("a.ckpt", f"a.{suffix}")
-    export("a.ckpt", f"a.{suffix}", simplify=name == "TDMPC2")  # It compares the file with `act`.
-    if (name, suffix) == ("TDMPC2", "pt2"):
         seen = torch.randn(4, 3)
         (action,) = torch.export.load("a.pt2").module()(seen)
         assert torch.allclose(action, agent.actor({"observation": seen}).mode(), atol=1e-6)
@@ -335,13 +336,17 @@ def test_workers_datasets_and_warm_starts(name, monkeypatch, tmp_path):
         fit(agent, env, frames, **sizes | options)[1].save_checkpoint("a.ckpt")
         return agent
 
-    assert digest(run(num_envs=2, workers=1)) == digest(source := run(num_envs=2))
+    assert_same(run(num_envs=2, workers=1), source := run(num_envs=2))
     collect_dataset("a.ckpt", "played-v0", episodes=2)
     warm = run(agent_options={"init_from": "a.ckpt", "lr": 0})
     assert torch.equal(weights(warm.actor), weights(source.actor))
     first = weights(run(agent_options={"lr": 0}))
-    assert not torch.equal(weights(run(dataset="played-v0")), first)
-    assert len({digest(run(200, asynchronous=True, workers=1)), digest(source)}) == 2
+    with_dataset = weights(run(dataset="played-v0"))
+    assert not torch.equal(with_dataset, first)
+    assert not torch.equal(with_dataset, weights(run()))
+    asynchronous = run(200, asynchronous=True, workers=1)
+    assert asynchronous.frames == 200
+    assert not torch.allclose(weights(asynchronous), first, atol=1e-5)
 
 
 @pytest.mark.parametrize(
@@ -398,33 +403,13 @@ def test_with_the_users_optimizer_and_with_priorities(name):
 @pytest.mark.parametrize("name", ["XQC", *MODEL_BASED])
 def test_several_agents_resume_exactly(name):
     pytest.importorskip("mpe2")
-
-    def run(ckpt_path=None, steps=-1):
-        agent, _, sizes = tiny(name)
-        sizes["env_kwargs"] = {"continuous_actions": AGENTS[name][1]}
-        _, trainer = fit(
-            agent, "mpe/simple_speaker_listener-v4", 80, ckpt_path, {"max_steps": steps}, **sizes
-        )
-        trainer.save_checkpoint("a.ckpt")
-        return digest(agent)
-
-    whole = run()
-    assert run(steps=14) != whole
-    assert run("a.ckpt") == whole
+    sizes = REPLAY | {"env_kwargs": {"continuous_actions": AGENTS[name][1]}}
+    check_resume(lambda: tiny(name)[0], "mpe/simple_speaker_listener-v4", 80, stop=14, **sizes)
 
 
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*DISPLAY")
 def test_a_control_suite_task_by_name_resumes_exactly():
     pytest.importorskip("dm_control")
-
-    def run(ckpt_path=None, steps=-1):
-        agent, _, sizes = tiny("XQC")
-        sizes |= {"action_repeat": 50, "num_envs": 2}  # Episodes of 20 frames.
-        _, trainer = fit(agent, "dm_control/walker-walk-v0", 72, ckpt_path, {"max_steps": steps}, **sizes)
-        trainer.save_checkpoint("a.ckpt")
-        return digest(agent)
-
-    whole = run()
-    assert run(steps=13) != whole
-    assert run("a.ckpt") == whole
+    sizes = REPLAY | {"action_repeat": 50, "num_envs": 2}  # Episodes of 20 frames.
+    check_resume(lambda: tiny("XQC")[0], "dm_control/walker-walk-v0", 72, stop=13, **sizes)

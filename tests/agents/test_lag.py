@@ -8,7 +8,7 @@ from hypothesis import given, strategies as st
 
 from lightning_rl import PPO, gae, vtrace
 from tests import toys
-from tests.helpers import SMALL, digest, fit
+from tests.helpers import ROLLOUT, SMALL, check_resume, fit
 
 NUMBER = st.floats(-2, 2)
 STEP = st.tuples(
@@ -61,20 +61,19 @@ class Watched(PPO):
 
 @pytest.mark.slow
 def test_the_lag_is_bounded_the_behaviour_is_recorded_and_a_resume_is_exact():
-    def run(path=None, steps=-1):
-        (agent := Watched(lr=1e-2, **SMALL)).history = []
-        sizes = {"frames_per_cycle": 32, "batch_size": 16, "passes": 2, "num_envs": 2, "asynchronous": True}
-        return agent, *fit(agent, toys.Match, 384, path, {"max_steps": steps}, **sizes)
+    def watched():
+        agent = Watched(lr=1e-2, **SMALL)
+        agent.history = []
+        return agent
 
-    agent, data, trainer = run()
+    trainer, _ = check_resume(watched, toys.Match, 384, stop=5, num_envs=2, asynchronous=True, **ROLLOUT)
+    agent, data = trainer.lightning_module, trainer.datamodule
     for cycle, (_, chunk) in enumerate(agent.history):
         then = agent.history[max(cycle - 2, 0)][0]
         wanted = then[(chunk["observation"][..., 0] > 0).long(), chunk["action"]]
         assert torch.allclose(chunk["behaviour_log_prob"], wanted, atol=1e-6)
     assert not any(torch.allclose(a[0], b[0], atol=1e-4) for a, b in itertools.pairwise(agent.history))
     assert trainer.test(agent, data, verbose=False)[0]["test/return"] == 1
-    run(steps=5)[2].save_checkpoint("a.ckpt")
-    assert digest(run("a.ckpt")[0]) == digest(agent)
 
 
 def test_the_policy_loss_weighs_each_row_by_its_truncated_ratio():

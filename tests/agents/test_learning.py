@@ -6,7 +6,18 @@ import torch
 
 from lightning_rl import PPO, SAC, TD3, TDMPC2, XQC, DreamerV3
 from tests import toys
-from tests.helpers import AGENTS, MODEL_BASED, OFFLINE, able, digest, fit, mostly_slow, score, tiny
+from tests.helpers import (
+    AGENTS,
+    MODEL_BASED,
+    OFFLINE,
+    able,
+    assert_same,
+    first_difference,
+    fit,
+    mostly_slow,
+    score,
+    tiny,
+)
 from tests.internals import engine_of
 
 CASES = [(name, continuous) for name, (_, continuous, _) in AGENTS.items() if name not in OFFLINE]
@@ -67,9 +78,10 @@ def test_the_seed_decides_the_weights(name):
         torch.manual_seed(unrelated)
         agent, env, sizes = tiny(name)
         fit(agent, env, 96, seed=seed, **sizes)
-        return digest(agent)
+        return agent
 
-    assert run(1, 0) == run(1, 5) != run(2, 0)
+    assert_same(first := run(1, 0), run(1, 5))
+    assert first_difference(first, run(2, 0))
 
 
 def test_without_a_seed_torchs_generator_decides():
@@ -77,9 +89,10 @@ def test_without_a_seed_torchs_generator_decides():
         torch.manual_seed(seed)
         agent, env, sizes = tiny("DQN")
         fit(agent, env, 64, seed=None, **sizes)
-        return digest(agent)
+        return agent
 
-    assert run(1) == run(1) != run(2)
+    assert_same(first := run(1), run(1))
+    assert first_difference(first, run(2))
 
 
 @pytest.mark.parametrize("name", ["PPO", "SAC"])
@@ -87,9 +100,9 @@ def test_evaluation_leaves_training_alone(name):
     def run(**options):
         agent, env, sizes = tiny(name, normalize_observations=True)
         fit(agent, env, 128, with_trainer={"num_sanity_val_steps": 2}, **sizes, **options)
-        return digest(agent)
+        return agent
 
-    assert run(val_episodes=0) == run(val_episodes=2, frames_per_epoch=32)
+    assert_same(run(val_episodes=0), run(val_episodes=2, frames_per_epoch=32))
 
 
 @pytest.mark.parametrize("memory", [None, "LSTM"])

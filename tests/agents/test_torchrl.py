@@ -13,29 +13,17 @@ from lightning_rl import DQN, gae
 from lightning_rl.losses.distributional import quantile_huber
 from lightning_rl.losses.offline import expectile_error
 from tests import toys
-from tests.helpers import REPLAY, ROLLOUT, SMALL, digest, fit, rows, score
+from tests.helpers import REPLAY, ROLLOUT, SMALL, check_resume, fit, rows, score
 
 CASES = [(TorchRLSAC, True, REPLAY), (TorchRLPPO, False, ROLLOUT)]
 
 
 @pytest.mark.parametrize(("cls", "continuous", "sizes"), CASES)
 def test_learns_resumes_and_reloads(cls, continuous, sizes):
-    def run(ckpt_path=None, steps=-1):
-        _, trainer = fit(
-            agent := cls(lr=1e-2),
-            lambda: toys.Match(continuous),
-            160,
-            ckpt_path,
-            {"max_steps": steps},
-            **sizes,
-        )
-        trainer.save_checkpoint("a.ckpt")
-        return agent
-
-    whole = run()
-    assert cls.load_from_checkpoint("a.ckpt").act([1]) == whole.act([1])
-    run(steps=3 if cls.on_policy else 20)
-    assert digest(run("a.ckpt")) == digest(whole)
+    stop = 3 if cls.on_policy else 20
+    whole, _ = check_resume(lambda: cls(lr=1e-2), lambda: toys.Match(continuous), 160, stop, **sizes)
+    whole.save_checkpoint("a.ckpt")
+    assert cls.load_from_checkpoint("a.ckpt").act([1]) == whole.lightning_module.act([1])
     assert score(cls(lr=5e-3), lambda: toys.Match(continuous), 500, **sizes | {"batch_size": 32}) > 0.7
 
 

@@ -5,7 +5,7 @@ import torch
 
 import lightning_rl
 from lightning_rl import DQN, PPO, SAC, TD3, RLModule
-from tests.helpers import REPLAY, SMALL, digest, fit, mlp, trained
+from tests.helpers import SMALL, assert_same, first_difference, fit, mlp, trained
 from tests.internals import internals
 
 RMSPROP = {"class": "RMSprop", "alpha": 0.99, "eps": 1e-5}
@@ -29,9 +29,10 @@ def test_a_variant_is_its_base_with_other_defaults(name):
     base, options = SPELT_OUT[name]
     variant = trained(getattr(lightning_rl, name)(**SMALL), frames=64, save="a.ckpt")
     sizes = {"priority_alpha": 0.5} if name == "Rainbow" else {}
-    assert digest(variant) == digest(trained(base(**SMALL, **options), frames=64, **sizes))
+    assert_same(variant, trained(base(**SMALL, **options), frames=64, **sizes))
     loaded = RLModule.load_from_checkpoint("a.ckpt")
-    assert (type(loaded), digest(loaded)) == (type(variant), digest(variant))
+    assert type(loaded) is type(variant)
+    assert_same(loaded, variant)
 
 
 def test_a2c_makes_one_update_of_each_rollout():
@@ -40,8 +41,13 @@ def test_a2c_makes_one_update_of_each_rollout():
 
 
 def test_rainbows_priorities_can_be_turned_off():
-    data, _ = fit(lightning_rl.Rainbow(**SMALL), "CartPole-v1", 48, priority_alpha=0, **REPLAY)
-    assert "weight" not in data.buffer.sample(4)
+    def rainbow(**sizes):
+        return trained(lightning_rl.Rainbow(**SMALL), frames=64, **sizes)
+
+    base, options = SPELT_OUT["Rainbow"]
+    uniform = rainbow(priority_alpha=0)
+    assert_same(uniform, trained(base(**SMALL, **options), frames=64))
+    assert first_difference(uniform, rainbow())
 
 
 @pytest.mark.parametrize("orthogonal", [False, True])

@@ -8,7 +8,7 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 
 from lightning_rl import DQN, PPO, ConfigError
 from lightning_rl.collect.compiled import CompiledCollector
-from tests.helpers import SMALL, digest, fit
+from tests.helpers import SMALL, check_resume, fit
 from tests.internals import internals
 
 SIZES = {"frames_per_cycle": 24, "batch_size": 24, "val_episodes": 0}
@@ -99,15 +99,8 @@ def test_it_follows_a_memory_and_a_call_that_changes_the_env(mode):
 
 
 @pytest.mark.slow
-def test_it_resumes_exactly(tmp_path):
-    def run(ckpt_path=None, **options):
-        agent = PPO(**SMALL, compile=True)
-        _, fitted = fit(agent, Drift, 120, ckpt_path, options, passes=1, **SIZES)
-        fitted.save_checkpoint(tmp_path / "last.ckpt")
-        return digest(agent)
-
-    whole, half = run(), run(max_steps=2)
-    assert run(tmp_path / "last.ckpt") == whole != half
+def test_it_resumes_exactly():
+    check_resume(lambda: PPO(**SMALL, compile=True), Drift, 120, stop=2, passes=1, **SIZES)
 
 
 class Counting(Drift):

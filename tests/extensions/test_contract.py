@@ -21,7 +21,7 @@ from lightning_rl import (
 )
 from lightning_rl.cli.main import main
 from tests import toys
-from tests.helpers import REPLAY, ROLLOUT, SMALL, digest, fit, rows, trained, weights
+from tests.helpers import REPLAY, ROLLOUT, SMALL, assert_same, fit, rows, trained, weights
 from tests.pipeline.test_offline import episodes
 
 
@@ -58,7 +58,7 @@ def test_the_order_of_hooks_and_that_looking_changes_nothing():
     update = ["reward", "minibatch", "critic", "actor"]
     assert diary.calls == ["start", *["chunk", "end"] * 10, *["chunk", *update, *update, "end"] * 2]
     assert diary.cycles[-2:] == [(44, 4, 2, 2, 2), (48, 4, 4, 2, 0)]
-    assert digest(agent) == digest(trained(SAC(**SMALL), frames=48))
+    assert_same(agent, trained(SAC(**SMALL), frames=48))
     trained(PPO(extensions=[diary := Diary()], **SMALL), frames=32)
     assert diary.calls == ["start", "chunk", "reward", *["minibatch", "ppo"] * 4, "end"]
 
@@ -81,7 +81,7 @@ def test_changed_rewards_are_learnt_as_if_the_env_gave_them(cls, memory, normali
     data, trainer = fit(agent, toys.Counter, 64, **sizes)
     nine = [lambda chunk: chunk.set(("next", "reward"), 9 * chunk["next", "reward"])]
     fit(plain := cls(**options), toys.Counter, 64, postproc=nine, **sizes)
-    assert digest(agent) == digest(plain)
+    assert_same(agent, plain)
     assert trainer.callback_metrics["train/return"] == 3
     assert cls.on_policy or (rows(data)["next", "reward"] == 1).all()
 
@@ -142,7 +142,7 @@ def test_instances_are_stored_by_their_public_names_and_leave_the_first_weights_
     assert saved["class_path"] == "lightning_rl.PPO"
     stored = {"class": "lightning_rl.RND", "as": "instance", "scale": 0.5, "features": 3}
     assert saved["init_args"]["extensions"] == [stored]
-    assert digest(PPO.load_from_checkpoint("a.ckpt")) == digest(agent)
+    assert_same(PPO.load_from_checkpoint("a.ckpt"), agent)
     assert torch.equal(weights(agent.actor), weights(trained(PPO(lr=0, **SMALL), frames=32).actor))
 
 

@@ -28,7 +28,7 @@ from lightning_rl import (
     RLError,
 )
 from tests import toys
-from tests.helpers import REPLAY, ROLLOUT, SMALL, built, fit, rows, score, trained, weights
+from tests.helpers import REPLAY, ROLLOUT, SMALL, assert_same, built, fit, rows, score, trained, weights
 
 
 def test_rnd_pays_for_the_unseen_whatever_the_normalisers():
@@ -184,8 +184,9 @@ def test_imitation_loads_without_its_dataset_and_asks_for_it_to_train():
     def go(agent, path=None):
         fit(agent, toys.Match, 64 if path else 32, path, **ROLLOUT)[1].save_checkpoint("a.ckpt")
 
-    go(PPO(extensions=[Imitation(contrary(), actions=False)], **SMALL))
-    assert PPO.load_from_checkpoint("a.ckpt").act([1.0]) in (0, 1)
+    go(agent := PPO(extensions=[Imitation(contrary(), actions=False)], **SMALL))
+    assert_same(loaded := PPO.load_from_checkpoint("a.ckpt"), agent)
+    assert loaded.act([1.0]) == agent.act([1.0])
     with pytest.raises(RLError, match=r"Imitation was given episodes from Python.*Pass it again"):
         go(PPO.load_from_checkpoint("a.ckpt"), "a.ckpt")
     with pytest.raises(RLError, match="The dataset gave data whose observation has the shape"):

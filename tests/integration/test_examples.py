@@ -5,7 +5,7 @@ import torch
 
 from examples import custom_env, custom_loss, new_algorithm, tensor_env
 from lightning_rl import PPO, SAC
-from tests.helpers import digest, fit
+from tests.helpers import check_resume
 
 
 def test_custom_env():
@@ -33,17 +33,8 @@ def test_a_tensor_env_gets_tensors_and_resumes_exactly(cls):
             assert isinstance(actions, torch.Tensor)
             return super().step(actions)
 
-    def run(ckpt_path=None, steps=-1):
-        agent, sizes = cls(hidden=[8]), {} if cls.on_policy else {"updates_per_frame": 0.05}
-        data, trainer = fit(
-            agent, lambda: Strict(8), 400, ckpt_path, {"max_steps": steps}, frames_per_cycle=40, **sizes
-        )
-        trainer.save_checkpoint("a.ckpt")
-        sample = data.buffer.sample(300)
+    sizes = {"frames_per_cycle": 40} | ({} if cls.on_policy else {"updates_per_frame": 0.05})
+    for trainer in check_resume(lambda: cls(hidden=[8]), lambda: Strict(8), 400, stop=5, **sizes):
+        sample = trainer.datamodule.buffer.sample(300)
         moved = sample["observation"] + 0.25 * sample["action"].clamp(-1, 1)
         assert torch.allclose(sample["next", "observation"], moved)
-        return digest(agent)
-
-    whole = run()
-    run(steps=5)
-    assert run("a.ckpt") == whole

@@ -8,7 +8,7 @@ import pytest
 
 import lightning_rl
 from tests.conftest import ROOT
-from tests.helpers import REPLAY, SMALL, digest, fit
+from tests.helpers import REPLAY, SMALL, assert_same, fit
 
 PACKAGE = ROOT.joinpath(lightning_rl.__file__).parent
 FILES = sorted(path for folder in ("agents", "extensions") for path in (PACKAGE / folder).glob("[a-z]*.py"))
@@ -44,7 +44,7 @@ def test_a_copy_of_an_agents_file_is_that_agent(tmp_path):
     agents = [cls(**SMALL) for cls in (mine.SAC, lightning_rl.SAC)]
     for agent in agents:
         fit(agent, "Pendulum-v1", 60, **REPLAY)
-    assert digest(agents[0]) == digest(agents[1])
+    assert_same(agents[0], agents[1])
 
 
 def test_the_reference_lists_every_public_name_once():

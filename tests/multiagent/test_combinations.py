@@ -3,7 +3,7 @@ import pathlib
 import pytest
 
 from lightning_rl import DQN
-from tests.helpers import REPLAY, SMALL, digest, fit, mostly_slow, python
+from tests.helpers import REPLAY, SMALL, assert_same, fit, mostly_slow, python
 from tests.internals import pool_of
 from tests.multiagent.combinations import CASES, check
 from tests.multiagent.games import Crowd, Nim
@@ -26,7 +26,7 @@ def test_workers_give_the_inline_weights():
     agents = [DQN(**SMALL), DQN(**SMALL)]
     for workers, agent in enumerate(agents):
         fit(agent, Crowd, 120, num_envs=2, workers=workers, players={"pilot": "random"}, **REPLAY)
-    assert digest(agents[0]) == digest(agents[1])
+    assert_same(agents[0], agents[1])
 
 
 def test_replay_and_pool_outlast_a_change_in_the_number_of_envs():

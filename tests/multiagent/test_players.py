@@ -9,7 +9,7 @@ import lightning_rl
 from lightning_rl import DQN, PPO, RLModule, record
 from lightning_rl.collect.acting import tensors_of
 from lightning_rl.multiagent.joint import OUTCOME
-from tests.helpers import REPLAY, ROLLOUT, SMALL, data_for, digest, fit, trainer, weights
+from tests.helpers import REPLAY, ROLLOUT, SMALL, assert_same, data_for, digest, fit, trainer, weights
 from tests.internals import internals, pool_of
 from tests.multiagent.games import (
     NUMBER,
@@ -187,9 +187,8 @@ def test_each_role_starts_from_its_own_policy(was_central, is_central):
     _, fitted = fit(first := PPO(**options, **SMALL), Crowd, 32, **ROLLOUT)
     fitted.save_checkpoint("a.ckpt")
     second = PPO(init_from="a.ckpt", central_critic=is_central).build_networks(data_for(Crowd, 32))
-    assert [digest(member.actor) for member in second.role_agents] == [
-        digest(member.actor) for member in first.role_agents
-    ]
+    for ours, theirs in zip(second.role_agents, first.role_agents, strict=True):
+        assert_same(ours.actor, theirs.actor)
 
 
 def test_keys_and_encoders_apply_to_the_roles_that_have_them():

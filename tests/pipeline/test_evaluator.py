@@ -9,7 +9,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 
 from lightning_rl import DQN, PPO, RLDataModule, RLError
 from lightning_rl.core.statistics import margin
-from tests.helpers import REPLAY, ROLLOUT, SMALL, digest, fit, mostly_slow
+from tests.helpers import REPLAY, ROLLOUT, SMALL, assert_same, fit, mostly_slow
 from tests.toys import Counter, Match
 
 
@@ -35,7 +35,7 @@ def test_other_envs_leave_training_alone():
     agents = [PPO(**SMALL), PPO(**SMALL)]
     for agent, others in zip(agents, (None, {"again": {}}), strict=True):
         fit(agent, "CartPole-v1", 96, val_envs=others, val_episodes=2, frames_per_epoch=32, **ROLLOUT)
-    assert digest(agents[0]) == digest(agents[1])
+    assert_same(agents[0], agents[1])
 
 
 class Contrary(Match):

@@ -12,7 +12,7 @@ from lightning_rl.cli.main import main
 from lightning_rl.core.fields import to_tensordict
 from lightning_rl.losses.offline import expectile_error
 from tests import toys
-from tests.helpers import REPLAY, SMALL, built, digest, fit, rows, score
+from tests.helpers import REPLAY, SMALL, assert_same, built, fit, rows, score
 from tests.internals import engine_of
 
 
@@ -90,7 +90,7 @@ def test_offline_resumes_exactly_and_is_fine_tuned_online():
     options = {"dataset": list(episodes(env, 40)), "batch_size": 8}
     fit(whole := TD3BC(**SMALL), lambda: env, 100, None, {"callbacks": [saver]}, **options)
     fit(resumed := TD3BC(**SMALL), lambda: env, 100, "saved/step=1.ckpt", {"callbacks": [saver]}, **options)
-    assert digest(resumed) == digest(whole)
+    assert_same(resumed, whole)
     online = TD3BC(**SMALL)
     data, _ = fit(online, lambda: env, 130, "saved/step=2.ckpt", {"callbacks": [saver]}, offline=False)
     assert (len(data.buffer), engine_of(online).updates) == (70, 130)

@@ -11,7 +11,20 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from lightning_rl import DQN, PPO, SAC, RLDataModule, RLError
 from tests import toys
-from tests.helpers import AGENTS, REPLAY, ROLLOUT, SMALL, built, data_for, digest, fit, tiny, trained, trainer
+from tests.helpers import (
+    AGENTS,
+    REPLAY,
+    ROLLOUT,
+    SMALL,
+    assert_same,
+    built,
+    data_for,
+    digest,
+    fit,
+    tiny,
+    trained,
+    trainer,
+)
 from tests.integration.matrix import Everything
 
 HAS = {
@@ -127,9 +140,9 @@ def test_networks_built_first_are_those_that_a_fit_would_build(seed):
         agent, data = SAC(**SMALL), data_for("Pendulum-v1", 60, seed=seed, **REPLAY)
         assert ("Linear" in str(agent.build_networks(data) if early else agent)) == early
         trainer().fit(agent, data)
-        return digest(agent)
+        return agent
 
-    assert run(True) == run(False)
+    assert_same(run(True), run(False))
 
 
 def test_any_sequence_or_mapping_is_as_good_as_a_list_or_dict():
@@ -141,10 +154,8 @@ def test_any_sequence_or_mapping_is_as_good_as_a_list_or_dict():
         data = RLDataModule(toys.Counter, total_frames=60, seed=0, **options | REPLAY)
         (fitted := trainer()).fit(agent, data)
         fitted.save_checkpoint("a.ckpt")
-        return digest(DQN.load_from_checkpoint("a.ckpt"))
+        return DQN.load_from_checkpoint("a.ckpt")
 
-    assert (
-        run(collections.UserList, collections.UserDict)
-        == run(tuple, types.MappingProxyType)
-        == run(list, dict)
-    )
+    plain = run(list, dict)
+    assert_same(run(collections.UserList, collections.UserDict), plain)
+    assert_same(run(tuple, types.MappingProxyType), plain)

@@ -22,7 +22,18 @@ from lightning_rl.callbacks import progress
 from lightning_rl.cli.main import main
 from tests import toys
 from tests.conftest import ROOT
-from tests.helpers import REPLAY, ROLLOUT, SMALL, data_for, digest, fit, float16, trained, trainer, weights
+from tests.helpers import (
+    REPLAY,
+    ROLLOUT,
+    SMALL,
+    assert_same,
+    data_for,
+    fit,
+    float16,
+    trained,
+    trainer,
+    weights,
+)
 
 SHIPPED = {*callbacks.__all__, *loggers.__all__, *profilers.__all__, *strategies.__all__}
 SHIPPED |= {*strategies.StrategyRegistry, *typing.get_args(_PRECISION_INPUT_STR)}
@@ -169,7 +180,7 @@ def test_on_exception_checkpoint(name):
     with pytest.raises(ZeroDivisionError):
         run(crash, callbacks.OnExceptionCheckpoint("."))
     resumed = run(callbacks.OnExceptionCheckpoint("other"), ckpt_path="on_exception.ckpt")[0]
-    assert digest(resumed) == digest(run()[0])
+    assert_same(resumed, run()[0])
 
 
 @checks("LearningRateMonitor")
@@ -259,13 +270,13 @@ def test_finetuning_thaws_at_its_epoch_and_rate_and_resumes(name):
         note = callbacks.LambdaCallback(on_train_batch_end=lambda *_: seen.append(weights(agent.backbone)))
         _, fitted = run(thaw, note, agent=agent, frames=160, data={"batch_size": 32, "passes": 1}, **options)
         fitted.save_checkpoint("a.ckpt")
-        return seen, digest(agent)
+        return seen, agent
 
     seen, whole = finetune()
     assert torch.equal(seen[0], seen[1])
     assert (seen[2] - seen[1]).abs().max().item() == pytest.approx(0.02, rel=1e-3)
     finetune(max_steps=3)
-    assert finetune(ckpt_path="a.ckpt")[1] == whole
+    assert_same(finetune(ckpt_path="a.ckpt")[1], whole)
 
 
 @checks("StochasticWeightAveraging")
@@ -302,11 +313,12 @@ def test_weight_averaging_is_validated_saved_and_resumed(name):
     assert torch.allclose(weights(agent), mean, atol=1e-6)
     assert agent.actor.greedy.start == 10
     last, best = (DQN.load_from_checkpoint(f"saved/{file}.ckpt") for file in ("last", "best"))
-    assert (digest(last), last.frames) == (digest(agent), 96)
+    assert_same(last, agent)
+    assert last.frames == 96
     assert not any(torch.equal(weights(best), raw) for raw in seen if best.frames > 40)
     with pytest.warns(UserWarning, match="exists and is not empty"):
         average(max_steps=16)
-        assert digest(average(ckpt_path="saved/last.ckpt")[0]) == digest(agent)
+        assert_same(average(ckpt_path="saved/last.ckpt")[0], agent)
 
 
 @checks("BasePredictionWriter")
@@ -432,7 +444,7 @@ def test_products_run_in_the_precision(name):
 @checks("single_device", "SingleDeviceStrategy")
 def test_one_device(name):
     strategy = strategies.SingleDeviceStrategy() if name[0] == "S" else name
-    assert digest(run(strategy=strategy)[0]) == digest(run()[0])
+    assert_same(run(strategy=strategy)[0], run()[0])
 
 
 @checks(*sorted(name for name in SHIPPED if name.startswith("ddp")), "DDPStrategy", marks=pytest.mark.slow)

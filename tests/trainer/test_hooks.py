@@ -8,7 +8,7 @@ from lightning.pytorch.utilities import grad_norm
 
 from lightning_rl import DQN, PPO, SAC, RLDataModule, RLError
 from lightning_rl.trainer.gradient_hooks import LightningHooks
-from tests.helpers import REPLAY, SMALL, data_for, digest, float16, trained, trainer, weights
+from tests.helpers import REPLAY, SMALL, assert_same, data_for, float16, trained, trainer, weights
 
 either_mode = pytest.mark.parametrize("compile", [False, pytest.param(True, marks=pytest.mark.slow)])
 
@@ -171,10 +171,10 @@ def test_overrides_need_no_super(in_mixin):
         (fitted := trainer(**limit)).fit(agent := cls(**SMALL), data, ckpt_path=ckpt_path)
         fitted.save_checkpoint("a.ckpt")
         assert fitted.log_every_n_steps == 50
-        return digest(agent)
+        return agent
 
     run(max_steps=20)
-    assert run("a.ckpt") == digest(trained(DQN(**SMALL)))
+    assert_same(run("a.ckpt"), trained(DQN(**SMALL)))
     assert called == {*ESSENTIAL, "teardown"}
     with pytest.raises(RLError, match="max_grad_norm"):
         run(gradient_clip_val=1)

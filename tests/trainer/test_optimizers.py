@@ -10,7 +10,19 @@ from torch.optim import SGD, Adam
 
 from lightning_rl import DQN, PPO, SAC, MLPEncoder, Objective, RLError
 from tests import toys
-from tests.helpers import REPLAY, ROLLOUT, SMALL, Midway, data_for, digest, fit, tiny, trained, weights
+from tests.helpers import (
+    REPLAY,
+    ROLLOUT,
+    SMALL,
+    Midway,
+    assert_same,
+    data_for,
+    first_difference,
+    fit,
+    tiny,
+    trained,
+    weights,
+)
 
 either_mode = pytest.mark.parametrize("compile", [False, pytest.param(True, marks=pytest.mark.slow)])
 
@@ -54,7 +66,7 @@ def actor_and_temperature(agent):
 )
 def test_any_form_trains_like_the_stock_optimizers(configure):
     own, stock = configured(SAC, configure, actor_every=2), SAC(actor_every=2, **SMALL)
-    assert digest(trained(own)) == digest(trained(stock))
+    assert_same(trained(own), trained(stock))
 
 
 def test_each_objective_steps_only_its_own_part_of_a_shared_optimizer():
@@ -114,7 +126,7 @@ def test_an_objectives_own_rate_optimizer_and_limit():
 
 def test_a_rate_given_to_the_optimizer_counts_and_a_second_one_is_refused():
     adam = functools.partial(Adam, lr=0.05)
-    assert digest(trained(DQN(optimizer=adam, **SMALL))) == digest(trained(DQN(lr=0.05, **SMALL)))
+    assert_same(trained(DQN(optimizer=adam, **SMALL)), trained(DQN(lr=0.05, **SMALL)))
     for lr in (0.5, 1e-4):  # The second is DQN's default.
         with pytest.raises(RLError, match=f"lr is {lr}, but optimizer has an lr of 0.05"):
             DQN(optimizer=adam, lr=lr)
@@ -152,7 +164,7 @@ def test_what_has_no_effect_is_named():
 
 def test_own_optimizer_follows_the_schedule_that_it_starts_from():
     own = configured(DQN, lambda s: Adam(s.parameters(), s.lr.number), lr={"start": 0.01})
-    assert digest(trained(own)) == digest(trained(DQN(lr={"start": 0.01}, **SMALL)))
+    assert_same(trained(own), trained(DQN(lr={"start": 0.01}, **SMALL)))
 
 
 class TorchsAdam(Adam):
@@ -263,10 +275,11 @@ def test_a_run_resumes_exactly_after_a_change(change):
     def run(*callbacks, **options):
         agent = PPO(lr={"start": 0.01}, network={"class": "MLP", "hidden": [8], "dropout": 0.3})
         agent.build_networks(data_for("CartPole-v1", 1)).critic.requires_grad_(False)
-        return digest(trained(agent, *callbacks, frames=192, **options))
+        return trained(agent, *callbacks, frames=192, **options)
 
     run(Midway(change), max_steps=4, save="a.ckpt")
-    assert run(ckpt_path="a.ckpt") == run(Midway(change)) != run()
+    assert_same(run(ckpt_path="a.ckpt"), whole := run(Midway(change)))
+    assert first_difference(whole, run())
 
 
 def test_new_arguments_win_on_resume():

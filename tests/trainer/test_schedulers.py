@@ -8,7 +8,7 @@ from torch.optim import lr_scheduler
 
 from lightning_rl import PPO, SAC, RLError
 from tests import toys
-from tests.helpers import ROLLOUT, SMALL, digest, fit, trained, weights
+from tests.helpers import ROLLOUT, SMALL, first_difference, fit, trained, weights
 
 
 def scheduled(make, cls=PPO, members=None, lr=0.01, **config):
@@ -121,7 +121,7 @@ def test_it_resumes_exactly_from_any_moment(make, config):
     def run(ckpt_path=None, *savers):
         agent, options = scheduled(make, **config), {"callbacks": list(savers)} if savers else {}
         fit(agent, toys.Counter, 256, ckpt_path, options, val_episodes=1, frames_per_epoch=64, **ROLLOUT)
-        return digest(agent), agent.scheduler.last_epoch
+        return agent
 
     savers = [
         ModelCheckpoint("batch", "{step}", save_top_k=-1, every_n_train_steps=1),
@@ -130,7 +130,9 @@ def test_it_resumes_exactly_from_any_moment(make, config):
     ]
     whole = run(None, *savers)
     for path in ("batch/step=3", "batch/step=4", "validation/step=4", "epoch/step=4"):
-        assert (path, run(f"{path}.ckpt")) == (path, whole)
+        resumed = run(f"{path}.ckpt")
+        assert first_difference(resumed, whole) is None, path
+        assert resumed.scheduler.last_epoch == whole.scheduler.last_epoch, path
 
 
 def test_a_new_rate_under_a_saved_scheduler_is_refused():

@@ -14,7 +14,21 @@ from torch import nn
 
 from lightning_rl import DQN, PPO, SAC, Objective, RLDataModule
 from tests import toys
-from tests.helpers import AGENTS, REPLAY, SMALL, digest, fit, float16, mostly_slow, rows, tiny, weights
+from tests.helpers import (
+    AGENTS,
+    REPLAY,
+    SMALL,
+    assert_same,
+    check_resume,
+    digest,
+    first_difference,
+    fit,
+    float16,
+    mostly_slow,
+    rows,
+    tiny,
+    weights,
+)
 from tests.internals import engine_of
 
 
@@ -25,7 +39,9 @@ def test_the_contract_with_a_default_trainer():
     )
     trainer = L.Trainer(accelerator="cpu")
     trainer.fit(agent, data)
-    assert trainer.test(agent, data)[0]["test/return"] < 0
+    (tested,) = trainer.test(agent, data)
+    assert tested["test/length"] == 200
+    assert -16.3 * 200 < tested["test/return"] < 0  # A step of Pendulum costs at most 16.3.
     assert (data.frames, len(data.buffer), trainer.current_epoch) == (120, 120, 20)
     sample = data.buffer.sample(5)
     for key in ("reward", "terminated", "truncated", "done"):
@@ -122,10 +138,13 @@ def test_precision(name, precision, dtype):
     trainer.save_checkpoint("a.ckpt")
     loaded = type(agent).load_from_checkpoint("a.ckpt")
     assert {parameter.dtype for parameter in loaded.parameters()} == {dtype}
-    assert digest(loaded) == digest(agent)
-    full = tiny(name, normalize_observations=True, normalize_rewards=True)[0]
-    fit(full, env, 96, **sizes)
-    assert digest(full) != digest(agent)
+    assert_same(loaded, agent)
+    if dtype == torch.float64:
+        assert not torch.equal(weights(agent), weights(agent).float().double())
+    else:
+        full = tiny(name, normalize_observations=True, normalize_rewards=True)[0]
+        fit(full, env, 96, **sizes)
+        assert first_difference(full, agent)
 
 
 @pytest.mark.parametrize("limit", [None, 0.01])
@@ -139,15 +158,8 @@ def test_float16_unscales_before_it_clips(limit):
 
 
 def test_float16_skips_overflows_and_resumes_with_its_scale():
-    def run(ckpt_path=None, **options):
-        agent = DQN(**SMALL)
-        _, trainer = fit(agent, "CartPole-v1", 120, ckpt_path, float16(2.0**24) | options, **REPLAY)
-        return agent, trainer
-
-    whole, trainer = run()
-    assert 10 < next(iter(trainer.optimizers[0].state.values()))["step"] < 40
-    run(max_steps=20)[1].save_checkpoint("a.ckpt")
-    assert digest(run("a.ckpt")[0]) == digest(whole)
+    whole, _ = check_resume(lambda: DQN(**SMALL), "CartPole-v1", 120, 20, lambda: float16(2.0**24), **REPLAY)
+    assert 10 < next(iter(whole.optimizers[0].state.values()))["step"] < 40
 
 
 def test_own_network_optimizer_and_schedule():
@@ -191,7 +203,8 @@ def test_cycles_per_step_changes_nothing_but_the_step_count():
     def run(cycles):
         agent = SAC(normalize_observations=True, lr={"start": 1e-2}, **SMALL)
         _, trainer = fit(agent, "Pendulum-v1", 100, cycles_per_step=cycles, **REPLAY)
-        return digest(agent), trainer.global_step
+        return agent, trainer.global_step
 
     (one, steps), (ten, fewer) = run(1), run(10)
-    assert (one, steps, fewer) == (ten, 25, 3)
+    assert_same(one, ten)
+    assert (steps, fewer) == (25, 3)

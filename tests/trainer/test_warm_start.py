@@ -8,7 +8,7 @@ import torch
 from gymnasium import spaces
 
 from lightning_rl import BC, DQN, IQL, PPO, SAC, TD3, RLError, RLModule
-from tests.helpers import REPLAY, ROLLOUT, data_for, digest, fit, rows
+from tests.helpers import REPLAY, ROLLOUT, assert_same, data_for, fit, rows
 from tests.toys import Any
 
 SEEN = spaces.Box(0, 50, (3,))
@@ -100,7 +100,8 @@ def test_the_new_run_does_not_depend_on_the_file(new):
     run(again := new(init_from="old.ckpt"), BOX, 128, path="new.ckpt")
     os.remove("old.ckpt")
     run(resumed := RLModule.load_from_checkpoint("new.ckpt"), BOX, 128, path="new.ckpt")
-    assert digest(resumed) == digest(again) == digest(whole)
+    assert_same(again, whole)
+    assert_same(resumed, whole)
 
 
 @pytest.mark.parametrize(

@@ -21,8 +21,8 @@ from tests.helpers import (
     MODEL_BASED,
     REPLAY,
     SMALL,
+    assert_same,
     built,
-    digest,
     engine_for,
     fit,
     mostly_slow,
@@ -71,7 +71,7 @@ def test_compiled_equals_eager_as_schedules_move_and_resumes(name, monkeypatch):
     half = 2 if eager.on_policy else 20
     run(True, max_steps=half)
     assert torch.allclose(weights(run(False, "True.ckpt")), weights(eager), atol=2e-4)
-    assert digest(run(True, "True.ckpt")) == digest(compiled)
+    assert_same(run(True, "True.ckpt"), compiled)
     run(False, max_steps=half)
     assert torch.allclose(weights(run(True, "False.ckpt")), weights(eager), atol=2e-4)
 

@@ -19,7 +19,19 @@ from lightning_rl import DQN, PPO, SAC, Objective, RLDataModule, default_callbac
 from lightning_rl.envs import layout
 from lightning_rl.update import adam
 from tests import toys
-from tests.helpers import AGENTS, REPLAY, ROLLOUT, SMALL, data_for, digest, fit, tiny, trainer, weights
+from tests.helpers import (
+    AGENTS,
+    REPLAY,
+    ROLLOUT,
+    SMALL,
+    assert_same,
+    check_resume,
+    data_for,
+    fit,
+    tiny,
+    trainer,
+    weights,
+)
 from tests.integration import matrix
 
 
@@ -29,20 +41,16 @@ def device_type(on_device):
 
 def whole_job(make, env, sizes, on_device):
     """Fit, validate, resume, test and predict. Returns the agent."""
-
-    def run(ckpt_path=None, **limit):
-        options = sizes | {"val_episodes": 1, "test_episodes": 1, "eval_max_steps": 3}
-        data, fitted = fit(agent := make(), env, 64, ckpt_path, on_device() | limit, **options)
-        fitted.save_checkpoint("a.ckpt")
-        return agent, data, fitted
-
-    whole = digest(run()[0])
-    assert digest(run(max_steps=48 // sizes["frames_per_cycle"])[0]) != whole
-    agent, data, fitted = run("a.ckpt")
-    assert digest(agent) == whole == digest(type(agent).load_from_checkpoint("a.ckpt"))
+    options = sizes | {"val_episodes": 1, "test_episodes": 1, "eval_max_steps": 3}
+    _, fitted = check_resume(make, env, 64, 48 // sizes["frames_per_cycle"], on_device, **options)
+    agent, data = fitted.lightning_module, fitted.datamodule
+    fitted.save_checkpoint("a.ckpt")
+    assert_same(type(agent).load_from_checkpoint("a.ckpt"), agent)
     assert fitted.strategy.root_device.type == device_type(on_device)
-    assert fitted.callback_metrics["val/length"] > 0
-    assert fitted.test(agent, data, verbose=False)[0]["test/length"] > 0
+    # Only in these two is an episode sure to last until it is cut off.
+    lengths = [3] if env in ("CartPole-v1", "Pendulum-v1") else [1, 2, 3]
+    assert fitted.callback_metrics["val/length"].item() in lengths
+    assert fitted.test(agent, data, verbose=False)[0]["test/length"] in lengths
     seen = data.buffer.sample(3)["observation"].cpu()
     if size := agent.policy.state_size:
         seen = {"observation": seen, "state": torch.zeros(3, size)}

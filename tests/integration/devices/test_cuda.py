@@ -7,7 +7,7 @@ import torch
 from examples import tensor_env
 from lightning_rl import PPO, SAC, RLModule
 from lightning_rl.compiler.graph import CudaGraph, Graph
-from tests.helpers import AGENTS, digest, fit, python, tiny, weights
+from tests.helpers import AGENTS, assert_same, check_resume, fit, python, tiny, weights
 from tests.integration.devices import job
 
 pytestmark = pytest.mark.cuda
@@ -51,7 +51,7 @@ def test_cuda_to_cpu_and_back(name):
         agent, env, sizes = tiny(name)
         data, trainer = fit(agent, env, frames, path, options, **sizes)
         trainer.save_checkpoint(path := f"{frames}.ckpt")
-        assert digest(type(agent).load_from_checkpoint(path)) == digest(agent)
+        assert_same(type(agent).load_from_checkpoint(path), agent)
         assert len(data.buffer) == (32 if agent.on_policy else frames)
 
 
@@ -96,24 +96,20 @@ def test_a_graph_follows_a_tensor_to_new_memory():
 @pytest.mark.parametrize("compile", [False, True])
 @pytest.mark.parametrize("name", ["PPO", "SAC", "TD3", "DQN"])
 def test_resumes_exactly(name, compile):
-    def run(ckpt_path=None, **limit):
-        agent, env, sizes = tiny(name, compile=compile, normalize_observations=True)
-        _, trainer = fit(agent, env, 192, ckpt_path, GPU | limit, acting_device="learner", **sizes)
-        trainer.save_checkpoint("a.ckpt")
-        return digest(agent)
+    def make():
+        return tiny(name, compile=compile, normalize_observations=True)[0]
 
-    whole = run()
-    assert run(max_steps=3 if name == "PPO" else 24) != whole
-    assert run("a.ckpt") == whole
+    _, env, sizes = tiny(name)
+    check_resume(make, env, 192, 3 if name == "PPO" else 24, lambda: GPU, acting_device="learner", **sizes)
 
 
 def command(folder, *options, **variables):
-    """The weights after a short run in a process of its own."""
+    """The agent after a short run in a process of its own."""
     sizes = ["--data.total_frames=300", "--data.learning_starts=100", "--data.test_episodes=0"]
     sizes += ["--data.val_episodes=0", "--trainer.accelerator=cuda", "--trainer.devices=1"]
     words = ["fit", "--preset=sac-pendulum", *sizes, f"--trainer.default_root_dir={folder}", *options]
     python("-m", "lightning_rl", *words, env=os.environ | variables)
-    return digest(RLModule.load_from_checkpoint(f"{folder}/lightning_logs/version_0/checkpoints/last.ckpt"))
+    return RLModule.load_from_checkpoint(f"{folder}/lightning_logs/version_0/checkpoints/last.ckpt")
 
 
 def test_compiling_anew_gives_the_same_bits():
@@ -121,12 +117,12 @@ def test_compiling_anew_gives_the_same_bits():
         command(folder, "--model.compile=true", TORCHINDUCTOR_CACHE_DIR=os.path.abspath(f"{folder}-cache"))
         for folder in "ab"
     )
-    assert first == second
+    assert_same(first, second)
 
 
 def test_one_rank_under_nccl_equals_a_plain_run():
     loopback = {"MASTER_ADDR": "127.0.0.1", "NCCL_SOCKET_IFNAME": "lo"}
-    assert command("a", "--trainer.strategy=ddp", **loopback) == command("b")
+    assert_same(command("a", "--trainer.strategy=ddp", **loopback), command("b"))
 
 
 @pytest.mark.parametrize("precision", ["32-true", "16-mixed", "bf16-mixed"])
