@@ -6,6 +6,7 @@ import unittest.mock
 
 import pytest
 import torch
+from filelock import FileLock
 from hypothesis import settings
 
 ROOT = pathlib.Path(__file__).parent.parent
@@ -37,6 +38,24 @@ def said(caplog):
     logger.addHandler(caplog.handler)
     yield caplog
     logger.removeHandler(caplog.handler)
+
+
+@pytest.fixture(scope="session")
+def shared_folder(tmp_path_factory):
+    """`shared_folder(name, fill)` is a folder that `fill` has filled, once for all of xdist's workers."""
+    own = tmp_path_factory.getbasetemp()
+    root = own.parent if "PYTEST_XDIST_WORKER" in os.environ else own
+
+    def filled(name, fill):
+        folder, done = root / name, root / f"{name}.done"
+        with FileLock(root / f"{name}.lock"):
+            if not done.exists():
+                folder.mkdir(exist_ok=True)
+                fill(folder)
+                done.touch()
+        return folder
+
+    return filled
 
 
 def pytest_runtest_setup(item):

@@ -9,6 +9,7 @@ import torch
 from lightning.pytorch.plugins import MixedPrecision
 
 from lightning_rl import BC, DQN, IQL, PPO, PQN, SAC, TD3, TD3BC, TDMPC2, XQC, DreamerV3, RLDataModule
+from lightning_rl.core.fields import to_tensordict
 from lightning_rl.specs import EnvSpec, Space
 from lightning_rl.trainer.optimization import arrange
 from lightning_rl.update.engine import Engine
@@ -150,10 +151,14 @@ def engine_for(agent, setting):
 def rows(data):
     """Everything in a replay buffer, env by env and oldest first."""
     from lightning_rl.buffers.restore import lanes_of
-    from lightning_rl.core.fields import to_tensordict
 
     lanes = lanes_of(data.buffer.state_dict())
     return torch.cat([to_tensordict(data.buffer.storage.read(lane.index)) for lane in lanes])
+
+
+def sequences(agent, data, size):
+    """A minibatch of replayed sequences, as the agent's loss gets it."""
+    return agent.prepare(to_tensordict(next(data.buffer.minibatches(size, 1, agent.device))))
 
 
 def weights(module):

@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import time
+import types
 
 import gymnasium as gym
 import numpy as np
@@ -15,6 +16,23 @@ from gymnasium import spaces
 
 def actions(continuous):
     return spaces.Box(-1, 1, (1,)) if continuous else spaces.Discrete(2)
+
+
+def episodes(env, count=300):
+    """Random episodes, shaped like Minari's."""
+    env.action_space.seed(0)
+    for seed in range(count):
+        observations, steps = [env.reset(seed=seed)[0]], []
+        while not (steps and any(steps[-1][2:])):
+            observation, *outcome, _ = env.step(action := env.action_space.sample())
+            observations.append(observation)
+            steps.append((action, *outcome))
+        columns = zip(
+            ("actions", "rewards", "terminations", "truncations"), zip(*steps, strict=True), strict=True
+        )
+        yield types.SimpleNamespace(
+            observations=np.array(observations), **{k: np.array(v) for k, v in columns}
+        )
 
 
 class Counter(gym.Env):
@@ -178,6 +196,37 @@ class Any(gym.Env):
     def step(self, action):
         assert self.action_space.contains(action), action
         return self.observation_space.sample(), 1.0, self.np_random.random() < 0.3, False, {}
+
+
+class Everything(gym.Env):
+    """Random nested observations, with goals, masks and costs. Its info repeats each reward as `paid`."""
+
+    def __init__(self, continuous, pixels, masked):
+        goal, self.masked = spaces.Box(0, 1, (2,)), masked
+        parts = {"achieved_goal": goal, "desired_goal": goal}
+        parts["deep"] = spaces.Tuple([spaces.Discrete(3, start=1), spaces.Dict(flags=spaces.MultiBinary(2))])
+        parts |= {"image": spaces.Box(0, 255, (2, 6, 6), np.uint8)} if pixels else {}
+        self.observation_space = spaces.Dict(parts)
+        self.action_space = spaces.Box(2, 10, (2,)) if continuous else spaces.Discrete(3)
+
+    def compute_reward(self, achieved, desired, info):
+        return -np.abs(achieved - desired).sum(-1)
+
+    def emit(self):
+        self.observation_space.seed(int(self.np_random.integers(1 << 30)))
+        self.legal = np.arange(3) != self.np_random.integers(3)
+        return self.observation_space.sample(), {"legal": self.legal, "cost": self.np_random.random()}
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        return self.emit()
+
+    def step(self, action):
+        assert self.action_space.contains(action)
+        assert not self.masked or self.legal[action]
+        observation, info = self.emit()
+        reward = self.compute_reward(observation["achieved_goal"], observation["desired_goal"], info)
+        return observation, reward, *(self.np_random.random(2) < 0.08), info | {"paid": reward}
 
 
 class Faulty(Counter):

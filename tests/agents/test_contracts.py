@@ -36,7 +36,7 @@ from tests.helpers import (
     trained,
     weights,
 )
-from tests.pipeline.test_offline import episodes
+from tests.toys import episodes
 
 
 class Counting(StatefulActor):

@@ -72,6 +72,27 @@ def test_finds_the_best_action(name, continuous):
         assert np.allclose(agent.act(np.array([sign]), state={}), best, atol=0.25)
 
 
+class Invest(toys.Counter):
+    """The first action costs its size, and two steps later pays three times that. The best return is 2."""
+
+    def step(self, action):
+        self.stake = float(np.ravel(action)[0]) if self.t == 0 else self.stake
+        _, _, end, _, _ = super().step(action)
+        return self.observe(), {1: -self.stake, 2: 0.0, 3: 3 * self.stake}[self.t], end, False, {}
+
+    def observe(self):
+        return np.array([self.t + self.stake / 3 if self.t else 0], np.float32)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "continuous"), [("TDMPC2", True), ("DreamerV3", True), ("DreamerV3", False)]
+)
+def test_gives_up_a_reward_for_a_larger_one_later(name, continuous):
+    agent, sizes = able(name)
+    assert score(agent, lambda: Invest(continuous=continuous), 1000, **sizes) > 1.7
+
+
 @pytest.mark.parametrize("name", AGENTS)
 def test_the_seed_decides_the_weights(name):
     def run(seed, unrelated):

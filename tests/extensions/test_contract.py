@@ -22,7 +22,7 @@ from lightning_rl import (
 from lightning_rl.cli.main import main
 from tests import toys
 from tests.helpers import REPLAY, ROLLOUT, SMALL, assert_same, fit, rows, trained, weights
-from tests.pipeline.test_offline import episodes
+from tests.toys import episodes
 
 
 class Diary(Extension):

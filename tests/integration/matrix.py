@@ -2,11 +2,9 @@
 
 import types
 
-import gymnasium as gym
 import lightning as L
 import numpy as np
 import torch
-from gymnasium import spaces
 from gymnasium.vector.utils import concatenate, create_empty_array
 from lightning.pytorch.strategies import DDPStrategy
 
@@ -20,7 +18,8 @@ from lightning_rl import (
     RLModule,
     export,
 )
-from tests.helpers import AGENTS, digest, fit, tiny
+from tests.helpers import AGENTS, assert_same, fit, tensors_in, tiny, weights
+from tests.toys import Everything
 
 EXTENSIONS = {
     "imitation": lambda env: Imitation([demonstration(env)], hidden=[4]),
@@ -30,35 +29,6 @@ EXTENSIONS = {
     "noise": lambda env: CorrelatedNoise(),
     "lagrangian": lambda env: Lagrangian(limit=1, rate=1),
 }
-
-
-class Everything(gym.Env):
-    def __init__(self, continuous, pixels, masked):
-        goal, self.masked = spaces.Box(0, 1, (2,)), masked
-        parts = {"achieved_goal": goal, "desired_goal": goal}
-        parts["deep"] = spaces.Tuple([spaces.Discrete(3, start=1), spaces.Dict(flags=spaces.MultiBinary(2))])
-        parts |= {"image": spaces.Box(0, 255, (2, 6, 6), np.uint8)} if pixels else {}
-        self.observation_space = spaces.Dict(parts)
-        self.action_space = spaces.Box(2, 10, (2,)) if continuous else spaces.Discrete(3)
-
-    def compute_reward(self, achieved, desired, info):
-        return -np.abs(achieved - desired).sum(-1)
-
-    def emit(self):
-        self.observation_space.seed(int(self.np_random.integers(1 << 30)))
-        self.legal = np.arange(3) != self.np_random.integers(3)
-        return self.observation_space.sample(), {"legal": self.legal, "cost": self.np_random.random()}
-
-    def reset(self, *, seed=None, options=None):
-        super().reset(seed=seed)
-        return self.emit()
-
-    def step(self, action):
-        assert self.action_space.contains(action)
-        assert not self.masked or self.legal[action]
-        observation, info = self.emit()
-        reward = self.compute_reward(observation["achieved_goal"], observation["desired_goal"], info)
-        return observation, reward, *(self.np_random.random(2) < 0.08), info
 
 
 def demonstration(env):
@@ -81,6 +51,23 @@ def on_gpu(ranks):
     shared = DDPStrategy(parallel_devices=[torch.device("cuda", 0)] * 2, process_group_backend="gloo")
     strategy = shared if ranks > 1 else "auto"
     return {"accelerator": "cuda", "devices": 1, "strategy": strategy, "deterministic": True}
+
+
+def resume_halfway(make_agent, env, ranks, on_device, **options):
+    """The Trainers of an unbroken fit and of one from its half.ckpt, which end alike on every rank.
+
+    Unlike `check_resume`, this resumes from a fit that went on, and so needs only two.
+    """
+    trainers = []
+    for path in (None, "half.ckpt"):
+        given = {"devices": ranks, "callbacks": [Halfway()], "enable_checkpointing": False}
+        given |= on_device(ranks) if on_device else {}
+        _, trainer = fit(agent := make_agent(), env, 192, path, given, **options)
+        assert trainer.world_size == ranks
+        assert_same(agent, trainer.strategy.broadcast(tensors_in(agent)))
+        trainers.append(trainer)
+    assert_same(*(trainer.lightning_module for trainer in trainers))
+    return trainers
 
 
 def check(row, on_device=None, **placement):
@@ -108,20 +95,20 @@ def check(row, on_device=None, **placement):
     data |= {"priority_alpha": 0.6 * row["priorities"], "hindsight": 0.5 * row["hindsight"]}
     data |= {"buffer_dir": "replay" if row["on_disk"] else None, "compact_images": row["pixels"] == "compact"}
     data |= {} if name == "PPO" else {"buffer_size": 100}
-    digests = []
-    for path in (None, "half.ckpt"):
+    data |= {"val_episodes": 2, "test_episodes": 2, "info_metrics": {"paid": "sum"}}
+
+    def make_agent():
         extensions = [make(Everything(**env)) for part, make in EXTENSIONS.items() if row[part]]
-        agent, _, sizes = tiny(name, extensions=extensions, **options)
-        trainer = {"devices": ranks, "callbacks": [Halfway()], "enable_checkpointing": False}
-        trainer |= on_device(ranks) if on_device else {}
-        sizes |= {"val_episodes": 2, "test_episodes": 2}
-        module, trainer = fit(agent, Everything, 192, path, trainer, **sizes | data | placement)
-        digests += [digest(agent), trainer.strategy.broadcast(digest(agent))]
-    assert len(set(digests)) == 1
-    assert trainer.callback_metrics["val/return"] < 0
-    assert trainer.test(agent, module, verbose=False)[0]["test/return"] < 0
+        return tiny(name, extensions=extensions, **options)[0]
+
+    _, trainer = resume_halfway(make_agent, Everything, ranks, on_device, **tiny(name)[2] | data | placement)
+    agent, validated = trainer.lightning_module, dict(trainer.callback_metrics)
+    # Returns are the env's own, whatever normalisers, extensions and hindsight make of its rewards.
+    assert np.isclose(validated["val/return"].item(), validated["val/paid"].item())
+    (tested,) = trainer.test(agent, trainer.datamodule, verbose=False)
+    assert np.isclose(tested["test/return"], tested["test/paid"])
     half = RLModule.load_from_checkpoint("half.ckpt")
-    assert digest(half) != digests[0]
+    assert not torch.equal(weights(half), weights(agent).cpu())
     observation, info = (env := Everything(**env)).reset(seed=0)
     env.step(half.act(observation, action_mask=info["legal"] if row["mask"] else None, state={}))
     if row["export"] and trainer.is_global_zero and not on_device:

@@ -2,7 +2,6 @@
 
 import importlib.metadata
 import os
-import pathlib
 import shutil
 import subprocess
 import sys
@@ -96,29 +95,38 @@ def test_every_extra_has_a_feature_to_try():
 
 
 def run(*words):
-    """Without this checkout on the path, so that only what is installed can be imported."""
-    variables = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    """Without this checkout on the path, so that only what is installed can be imported.
+
+    Bytecode is written for what gets imported, which costs far less than pip's compiling every file.
+    """
+    left_out = ("PYTHONPATH", "PYTHONDONTWRITEBYTECODE")
+    variables = {name: value for name, value in os.environ.items() if name not in left_out}
     done = subprocess.run([*map(str, words)], capture_output=True, text=True, env=variables, timeout=1500)
     assert done.returncode == 0, done.stderr[-4000:]
-    return done.stdout.strip()
 
 
-def new_venv(folder):
-    """Its interpreter, and the folder of its packages."""
-    run(sys.executable, "-m", "venv", folder)
-    interpreter = folder / ("Scripts" if os.name == "nt" else "bin") / "python"
-    return interpreter, run(interpreter, "-c", "import sysconfig; print(sysconfig.get_path('purelib'))")
+def new_venv(folder, *options):
+    run(sys.executable, "-m", "venv", *options, folder)
+    return folder / ("Scripts" if os.name == "nt" else "bin") / "python"
+
+
+def packages_of(venv):
+    return next(venv.glob("**/site-packages"))
 
 
 @pytest.fixture(scope="session")
-def plain_install(tmp_path_factory):
+def plain_install(shared_folder):
     """The wheel, and the packages of a venv that has it without extras."""
-    folder = tmp_path_factory.mktemp("plain")
-    interpreter, packages = new_venv(folder / "venv")
-    run(interpreter, "-m", "pip", "wheel", "--no-deps", "--wheel-dir", folder, ROOT)
+
+    def install(folder):
+        interpreter = new_venv(folder / "venv")
+        run(interpreter, "-m", "pip", "wheel", "--no-deps", "--wheel-dir", folder, ROOT)
+        same_torch = f"torch=={torch.__version__.partition('+')[0]}"
+        run(interpreter, "-m", "pip", "install", "--no-compile", same_torch, *folder.glob("*.whl"))
+
+    folder = shared_folder("plain-install", install)
     (wheel,) = folder.glob("*.whl")
-    run(interpreter, "-m", "pip", "install", f"torch=={torch.__version__.partition('+')[0]}", wheel)
-    return wheel, packages
+    return wheel, packages_of(folder / "venv")
 
 
 @pytest.mark.slow
@@ -126,9 +134,9 @@ def plain_install(tmp_path_factory):
 @pytest.mark.parametrize("extra", FEATURES)
 def test_an_extra_is_enough_for_its_feature(extra, plain_install, tmp_path):
     (wheel, plain), (code, left) = plain_install, FEATURES[extra]
-    interpreter, packages = new_venv(tmp_path / "venv")
-    pathlib.Path(packages, "plain.pth").write_text(plain)  # So torch is installed only once.
-    run(interpreter, "-m", "pip", "install", f"{wheel}[{extra}]")
+    interpreter = new_venv(tmp_path / "venv", "--without-pip")
+    (packages_of(tmp_path / "venv") / "plain.pth").write_text(str(plain))  # It brings pip and the core.
+    run(interpreter, "-m", "pip", "install", "--no-compile", f"{wheel}[{extra}]")
     (work := tmp_path / "work").mkdir()
     os.chdir(work)
     os.environ["MINARI_DATASETS_PATH"] = str(work / "datasets")

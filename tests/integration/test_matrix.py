@@ -51,13 +51,26 @@ def pairs(row):
     return set(itertools.combinations(row.items(), 2))
 
 
+def cost(row):
+    """Roughly its seconds of CPU time, which go mostly into compiling and into starting processes."""
+    each_rank = 3 + 50 * row["compile"] + 8 * (row["collection"] != "inline")
+    return (2 * (each_rank + 7) if row["ddp"] else each_rank) + 3 * row["export"]
+
+
 def covering_rows():
+    """Greedily, with a mild preference for cheap rows. Compiled ones come first, so that few are needed."""
     rng, rows = random.Random(0), []
     draws = ({name: rng.choice(levels) for name, levels in FACTORS.items()} for _ in range(12_000))
     pool = [(row, pairs(row)) for row in draws if not is_refused(row)]
     missing = set().union(*(covered for _, covered in pool))
+
+    def worth(candidate):
+        row, covered = candidate
+        return len(covered & wanted) / cost(row) ** 0.25, len(covered & missing)
+
     while missing:
-        row, covered = max(pool, key=lambda candidate: len(candidate[1] & missing))
+        wanted = {pair for pair in missing if ("compile", True) in pair} or missing
+        row, covered = max(pool, key=worth)
         rows.append(row)
         missing -= covered
     return rows

@@ -3,8 +3,8 @@
 import pathlib
 
 from lightning_rl import RLModule, export
-from tests.helpers import digest, fit, tiny
-from tests.integration.matrix import Halfway
+from tests.helpers import first_difference, tiny
+from tests.integration.matrix import resume_halfway
 from tests.internals import pool_of
 from tests.multiagent.games import Crowd, Nim
 
@@ -62,19 +62,16 @@ def check(case, on_device=None, **placement):
     env, ranks, exports = data.pop("env"), data.pop("ranks", 1), data.pop("export", False)
     if env is Crowd and "players" not in data:
         options = options | {"encoders": IMAGE}
-    results = []
-    for path in (None, "half.ckpt"):
-        agent, _, sizes = tiny(name, **options)
-        trainer = {"devices": ranks, "callbacks": [Halfway()], "enable_checkpointing": False}
-        trainer |= on_device(ranks) if on_device else {}
-        module, trainer = fit(agent, env, 192, path, trainer, **sizes | data)
-        result = digest(agent), pool_of(module) and pool_of(module).rating
-        results += [result, trainer.strategy.broadcast(result)]
-    assert len(set(results)) == 1
-    assert trainer.test(agent, module, verbose=False)[0]["test/length"] > 0
+    whole, trainer = resume_halfway(
+        lambda: tiny(name, **options)[0], env, ranks, on_device, **tiny(name)[2] | data
+    )
+    agent, module = trainer.lightning_module, trainer.datamodule
+    if pool := pool_of(module):
+        assert pool.rating == pool_of(whole.datamodule).rating == trainer.strategy.broadcast(pool.rating)
+    assert 1 <= trainer.test(agent, module, verbose=False)[0]["test/length"] <= 8  # No game lasts longer.
     half = RLModule.load_from_checkpoint("half.ckpt")
     for ours, theirs in zip(agent.role_agents, half.role_agents, strict=True):
-        assert digest(ours.actor) != digest(theirs.actor)
+        assert first_difference(ours.actor, theirs.actor)
     game = env(**data.get("env_kwargs", {}))
     if (first := game.reset(seed=0)) is None:
         game.step(half.act(game.last()[0], player=game.agent_selection, state={}))

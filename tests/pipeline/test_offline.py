@@ -1,71 +1,16 @@
 import sys
-import types
 
 import numpy as np
 import pytest
 import torch
-from gymnasium import spaces
 from lightning.pytorch.callbacks import ModelCheckpoint
 
-from lightning_rl import BC, DQN, IQL, PQN, SAC, TD3BC, RLError, collect_dataset
+from lightning_rl import BC, DQN, SAC, TD3BC, RLError, collect_dataset
 from lightning_rl.cli.main import main
-from lightning_rl.core.fields import to_tensordict
-from lightning_rl.losses.offline import expectile_error
 from tests import toys
-from tests.helpers import REPLAY, SMALL, assert_same, built, fit, rows, score
+from tests.helpers import REPLAY, SMALL, assert_same, fit, rows
 from tests.internals import engine_of
-
-
-def episodes(env, count=300):
-    """Random episodes, shaped like Minari's."""
-    env.action_space.seed(0)
-    for seed in range(count):
-        observations, steps = [env.reset(seed=seed)[0]], []
-        while not (steps and any(steps[-1][2:])):
-            observation, *outcome, _ = env.step(action := env.action_space.sample())
-            observations.append(observation)
-            steps.append((action, *outcome))
-        columns = zip(
-            ("actions", "rewards", "terminations", "truncations"), zip(*steps, strict=True), strict=True
-        )
-        yield types.SimpleNamespace(
-            observations=np.array(observations), **{k: np.array(v) for k, v in columns}
-        )
-
-
-def test_expectile_error():
-    assert expectile_error(torch.tensor([2.0, -2]), 0.75).tolist() == [3, 1]
-
-
-def test_q_lambda():
-    agent = built(PQN(gamma=0.5, q_lambda=0.5, network=torch.nn.Linear), spaces.Box(0, 9), spaces.Discrete(1))
-    agent.actor.network.body.load_state_dict({"weight": torch.ones(1, 1), "bias": torch.zeros(1)})
-    columns = {("observation",): [0, 4, 1], ("next", "observation"): [4, 8, 9], ("next", "reward"): [1, 2, 3]}
-    chunk = {key: torch.tensor(values).float().view(1, 3, 1) for key, values in columns.items()}
-    chunk["next", "terminated"] = torch.tensor([0, 0, 1]).bool().view(1, 3, 1)
-    chunk["next", "done"] = torch.tensor([0, 1, 1]).bool().view(1, 3, 1)
-    # Truncated: 2 + 8 / 2 = 6. Before it: 1 + (4 / 2 + 6 / 2) / 2 = 3.5. Terminal: 3.
-    assert agent.annotate(to_tensordict(chunk))["value_target"].flatten().tolist() == [3.5, 6, 3]
-
-
-def test_cloning_copies_the_data_and_the_others_improve_on_it():
-    def result(cls):
-        options = {"dataset": list(episodes(toys.Match(True))), "batch_size": 64}
-        return score(cls(lr=1e-2, **SMALL), lambda: toys.Match(True), 400, **options)
-
-    assert abs(result(BC)) < 0.2
-    assert min(result(IQL), result(TD3BC)) > 0.6
-    good = [episode for episode in episodes(toys.Match()) if episode.rewards[0]]
-    assert score(BC(lr=1e-2, **SMALL), toys.Match, 100, dataset=good) == 1
-
-
-@pytest.mark.parametrize("cls", [IQL, TD3BC])
-@pytest.mark.parametrize(("truncate", "value"), [(False, 1), (True, 2)])
-def test_truncation_bootstraps_and_termination_does_not(cls, truncate, value):
-    agent, env = cls(lr=1e-2, gamma=0.5, tau=0.2, **SMALL), toys.Still(truncate, True)
-    data, _ = fit(agent, lambda: env, 300, dataset=list(episodes(env, 50)), batch_size=32)
-    batch = agent.prepare(data.buffer.sample(50))
-    assert agent.critic(batch, batch["action"]).mean().item() == pytest.approx(value, abs=0.15)
+from tests.toys import episodes
 
 
 @pytest.mark.parametrize("n_step", [1, 2])

@@ -25,7 +25,7 @@ from tests.helpers import (
     trained,
     trainer,
 )
-from tests.integration.matrix import Everything
+from tests.toys import Everything
 
 HAS = {
     "PPO": {"value", "probabilities"},

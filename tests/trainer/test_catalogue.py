@@ -447,10 +447,18 @@ def test_one_device(name):
     assert_same(run(strategy=strategy)[0], run()[0])
 
 
-@checks(*sorted(name for name in SHIPPED if name.startswith("ddp")), "DDPStrategy", marks=pytest.mark.slow)
-def test_every_kind_of_ddp_joins_two_ranks(name):
-    from tests.integration.distributed.test_ranks import JOB, check_agreement, finish, results, start
+DDP = [*sorted(name for name in SHIPPED if name.startswith("ddp")), "DDPStrategy"]
+FROM_A_PARENT = [name for name in DDP if re.match("ddp_(fork|notebook|spawn)", name)]
 
-    finish(start(*JOB, "one_agent", trainer={"strategy": "auto" if name[0] == "D" else name, "devices": 2}))
-    check_agreement(ranks := results("one"), 2)
-    assert yaml.safe_load(pathlib.Path("parent.json").read_text()) == [ranks[0]["weights"], 240]
+
+@checks(*DDP, marks=pytest.mark.slow)
+def test_every_kind_of_ddp_joins_two_ranks(name, shared_folder):
+    from tests.integration.distributed.test_ranks import JOB, check_parent, finish, start
+
+    # One launch serves all that start their ranks from a parent, and one all that run the script again.
+    alike = [other for other in DDP if (other in FROM_A_PARENT) == (name in FROM_A_PARENT)]
+
+    def launch(folder):
+        finish(start(*JOB, "strategies", cwd=folder, STRATEGIES=" ".join(alike)), timeout=1200)
+
+    check_parent(name, 2, shared_folder(alike[0], launch))

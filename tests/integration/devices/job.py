@@ -1,9 +1,9 @@
 """Whole jobs on an accelerator.
 
-`python -m tests.integration.devices.job RULES CASE...` runs them on the stand-in.
+`main(rules, *cases)` runs them on the stand-in, and needs a process of its own.
 
 A case is an agent's name, `extras`, `team:CASE`, or in JSON a row of the matrix after its number.
-Each that passes is printed.
+Each is named on stderr as it starts, and on stdout once it has passed.
 """
 
 import json
@@ -131,7 +131,7 @@ def one_team(case, on_device):
 
 
 def main(rules, *cases):
-    from tests.integration.devices import stand_in  # Only here, since workers import this file too.
+    from tests.integration.devices import stand_in  # Only here, since it changes torch for the whole process.
 
     if rules == "mps":
         stand_in.RULES.no_float64 = True
@@ -139,6 +139,7 @@ def main(rules, *cases):
         layout.has_float64 = lambda device: device.type == "cpu"
     with stand_in.Dispatch():
         for case in cases:
+            print(f"running {case}", file=sys.stderr)
             if case in AGENTS:
                 one_agent(case, stand_in.trainer_options)
             elif case.startswith("team:"):
@@ -148,7 +149,3 @@ def main(rules, *cases):
             else:
                 one_row(*json.loads(case), stand_in.trainer_options)
             print(f"passed {case}\n", end="", flush=True)  # One write, since ranks share the pipe.
-
-
-if __name__ == "__main__":
-    main(*sys.argv[1:])

@@ -73,17 +73,18 @@ def train(label, agent, env, frames, ckpt_path=None, trainer=(), callbacks=(), *
 QUICK = ["PPO", "SAC"]
 
 
-def agents(names=QUICK, compile=False):
+def normalised(name, label, ckpt_path=None, saves=True, **options):
+    agent, env, sizes = tiny(name, normalize_observations=True, normalize_rewards=True, **options)
+    every = 64 // sizes["frames_per_cycle"]
+    savers = [ModelCheckpoint(name, "{step}", save_top_k=-1, every_n_train_steps=every)] if saves else []
+    train(f"{name}-{label}", agent, env, 288, ckpt_path, (), savers, num_envs=2, **sizes)
+    return f"{name}/step={every}.ckpt"
+
+
+def agents(names=QUICK):
     for name in names:
-        for label, path in (("whole", None), ("resumed", f"{name}/step=%d.ckpt"))[: 2 - compile]:
-            normalize = {"normalize_observations": True, "normalize_rewards": True}
-            agent, env, sizes = tiny(name, compile=compile, **normalize)
-            step = 64 // sizes["frames_per_cycle"]
-            savers = [ModelCheckpoint(name, "{step}", save_top_k=-1, every_n_train_steps=step)] * (
-                not compile
-            )
-            label = "compiled" if compile else label
-            train(f"{name}-{label}", agent, env, 288, path and path % step, (), savers, num_envs=2, **sizes)
+        early = normalised(name, "whole")
+        normalised(name, "resumed", early)
 
 
 def other_agents():
@@ -91,15 +92,21 @@ def other_agents():
 
 
 def compiled():
-    agents(os.environ["COMPILED"].split(), compile=True)
+    for name in QUICK:
+        normalised(name, "compiled", saves=False, compile=True)
 
 
-def one_agent():
+def one_agent(label="one", **options):
     agent = SAC(normalize_observations=True, n_step=3, **SMALL)
-    saver = ModelCheckpoint(".", "one", enable_version_counter=False)
-    data, trainer = train("one", agent, "Pendulum-v1", 240, None, (), [saver], num_envs=2, **REPLAY)
+    saver = ModelCheckpoint(label, "end", enable_version_counter=False)
+    data, trainer = train(label, agent, "Pendulum-v1", 240, None, options, [saver], num_envs=2, **REPLAY)
     if trainer.is_global_zero:  # Under ddp_spawn, this is the parent.
-        pathlib.Path("parent.json").write_text(json.dumps([digest(agent), data.frames]))
+        pathlib.Path(label, "parent.json").write_text(json.dumps([digest(agent), data.frames]))
+
+
+def strategies():
+    for name in os.environ["STRATEGIES"].split():
+        one_agent(name, strategy=DDPStrategy() if name == "DDPStrategy" else name)
 
 
 def variants():

@@ -12,7 +12,7 @@ import torch
 from lightning.pytorch.strategies import ModelParallelStrategy
 
 from lightning_rl import DQN, SAC, RLError
-from tests.helpers import AGENTS, REPLAY, SMALL, fit, rows
+from tests.helpers import AGENTS, REPLAY, SMALL, fit, mostly_slow, rows
 from tests.integration.distributed.job import QUICK
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="needs gloo and POSIX signals")
@@ -50,43 +50,53 @@ def free_port():
         return str(server.getsockname()[1])
 
 
-@pytest.fixture(scope="module")
-def job(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("ranks")
-    fit(SAC(n_step=3, **SMALL), "Pendulum-v1", 120, **REPLAY)[1].save_checkpoint(folder / "single.ckpt")
-    finish(start(*JOB, "agents", "variants", "cases", "hooks", cwd=folder))
-    return lambda name: results(name, folder)
+def check_parent(name, size, folder="."):
+    """The ranks of `one_agent` agree, and the process that started them has their result."""
+    check_agreement(ranks := results(name, folder), size)
+    assert json.loads(pathlib.Path(folder, name, "parent.json").read_text()) == [ranks[0]["weights"], 240]
+
+
+def reader(folder):
+    def both(name):
+        first, second = results(name, folder)
+        return [first, second]
+
+    return both
 
 
 @pytest.fixture(scope="module")
-def other_job(tmp_path_factory):
-    finish(start(*JOB, "other_agents", cwd=(folder := tmp_path_factory.mktemp("ranks"))))
-    return lambda name: results(name, folder)
+def quick_job(shared_folder):
+    return reader(shared_folder("quick-ranks", lambda folder: finish(start(*JOB, "agents", cwd=folder))))
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("name", AGENTS)
+@pytest.fixture(scope="module")
+def job(shared_folder):
+    """One launch of two ranks serves every scenario that needs nothing else."""
+
+    def launch(folder):
+        fit(SAC(n_step=3, **SMALL), "Pendulum-v1", 120, **REPLAY)[1].save_checkpoint(folder / "single.ckpt")
+        scenarios = ["other_agents", "variants", "cases", "hooks", "applied", "torchrl", "compiled"]
+        finish(start(*JOB, *scenarios, cwd=folder), timeout=3000)
+
+    return reader(shared_folder("ranks", launch))
+
+
+@pytest.mark.parametrize("name", mostly_slow(AGENTS, QUICK))
 def test_ranks_agree_on_different_data_and_resume_exactly(request, name):
-    job = request.getfixturevalue("job" if name in QUICK else "other_job")
+    job = request.getfixturevalue("quick_job" if name in QUICK else "job")
     check_agreement(whole := job(f"{name}-whole"), 2)
     for before, after in zip(whole, job(f"{name}-resumed"), strict=True):
-        assert (before["weights"], before["streams"], 288) == (
-            after["weights"],
-            after["streams"],
-            after["frames"],
-        )
+        assert (after["weights"], after["streams"]) == (before["weights"], before["streams"])
+        assert after["frames"] == 288
 
 
 @pytest.mark.slow
-@pytest.mark.slow
-def test_compiled_ranks_agree(job, other_job):
-    names = ["PPO", "SAC", "TD3", "DQN"]
-    finish(start(*JOB, "compiled", COMPILED=" ".join(names)), timeout=3000)
-    for name in names:
-        check_agreement(compiled := results(f"{name}-compiled"), 2)
-        losses = [key for key in compiled[0] if key.endswith("/loss")]
-        eager = (job if name in QUICK else other_job)(f"{name}-whole")[0]
-        assert [compiled[0][key] for key in losses] == pytest.approx([eager[key] for key in losses], rel=0.02)
+@pytest.mark.parametrize("name", QUICK)
+def test_compiled_ranks_agree(job, quick_job, name):
+    check_agreement(compiled := job(f"{name}-compiled"), 2)
+    losses = {key: value for key, value in quick_job(f"{name}-whole")[0].items() if key.endswith("/loss")}
+    assert losses
+    assert {key: compiled[0][key] for key in losses} == pytest.approx(losses, rel=0.02)
 
 
 @pytest.mark.parametrize("name", ["batch-norm", "native"])
@@ -118,14 +128,13 @@ def test_the_side_group_needs_no_interface_on_one_node_and_has_the_strategys_tim
 
 
 @pytest.mark.slow
-def test_a_log_a_curriculum_other_envs_and_a_warm_start():
-    finish(start(*JOB, "applied"))
-    check_agreement(logs := results("log"), 2)
+def test_a_log_a_curriculum_other_envs_and_a_warm_start(job):
+    check_agreement(logs := job("log"), 2)
     assert logs[0]["val/estimated_return"] == logs[1]["val/estimated_return"]
-    check_agreement(whole := results("curriculum"), 2)
+    check_agreement(whole := job("curriculum"), 2)
     assert [(rank["val/bbb/return"], rank["val/return"]) for rank in whole] == [(3, 2)] * 2
-    assert whole[0]["weights"] == results("curriculum-resumed")[0]["weights"]
-    assert len({rank["weights"] for rank in results("warm")}) == 1
+    assert whole[0]["weights"] == job("curriculum-resumed")[0]["weights"]
+    assert len({rank["weights"] for rank in job("warm")}) == 1
 
 
 @pytest.mark.slow
@@ -167,20 +176,18 @@ def test_two_ranks_equal_one_on_the_joined_batch(job):
 @pytest.mark.parametrize(("strategy", "size"), [("ddp_notebook", 2), ("ddp_spawn", 3), ("ddp", 4)])
 def test_more_ranks_then_one(strategy, size):
     finish(start(*JOB, "one_agent", trainer={"strategy": strategy, "devices": size}))
-    check_agreement(ranks := results("one"), size)
-    assert json.loads(pathlib.Path("parent.json").read_text()) == [ranks[0]["weights"], 240]
+    check_parent("one", size)
     with pytest.warns(UserWarning) as caught:
-        data, _ = fit(SAC.load_from_checkpoint("one.ckpt"), "Pendulum-v1", 260, "one.ckpt", **REPLAY)
+        data, _ = fit(SAC.load_from_checkpoint("one/end.ckpt"), "Pendulum-v1", 260, "one/end.ckpt", **REPLAY)
     assert any(f"{size} ranks x 2 envs" in str(warning.message) for warning in caught)
     assert len(rows(data)["observation"].unique(dim=0)) == 240 + 18
 
 
 @pytest.mark.slow
-def test_torchrls_losses_learn_on_two_ranks():
-    finish(start(*JOB, "torchrl"))
+def test_torchrls_losses_learn_on_two_ranks(job):
     for name in ("TorchRLSAC", "TorchRLPPO"):
-        assert len({rank["weights"] for rank in results(name)}) == 1
-        assert min(rank["test/return"] for rank in results(f"{name}-test")) > 0.7
+        assert len({rank["weights"] for rank in job(name)}) == 1
+        assert min(rank["test/return"] for rank in job(f"{name}-test")) > 0.7
 
 
 @pytest.mark.slow
