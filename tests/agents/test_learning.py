@@ -6,7 +6,18 @@ import torch
 
 from lightning_rl import PPO, SAC, TD3, TDMPC2, XQC, DreamerV3
 from tests import toys
-from tests.helpers import AGENTS, MODEL_BASED, OFFLINE, able, digest, fit, mostly_slow, score, tiny
+from tests.helpers import (
+    AGENTS,
+    MODEL_BASED,
+    OFFLINE,
+    able,
+    assert_same,
+    first_difference,
+    fit,
+    mostly_slow,
+    score,
+    tiny,
+)
 from tests.internals import engine_of
 
 CASES = [(name, continuous) for name, (_, continuous, _) in AGENTS.items() if name not in OFFLINE]
@@ -61,15 +72,37 @@ def test_finds_the_best_action(name, continuous):
         assert np.allclose(agent.act(np.array([sign]), state={}), best, atol=0.25)
 
 
+class Invest(toys.Counter):
+    """The first action costs its size, and two steps later pays three times that. The best return is 2."""
+
+    def step(self, action):
+        self.stake = float(np.ravel(action)[0]) if self.t == 0 else self.stake
+        _, _, end, _, _ = super().step(action)
+        return self.observe(), {1: -self.stake, 2: 0.0, 3: 3 * self.stake}[self.t], end, False, {}
+
+    def observe(self):
+        return np.array([self.t + self.stake / 3 if self.t else 0], np.float32)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "continuous"), [("TDMPC2", True), ("DreamerV3", True), ("DreamerV3", False)]
+)
+def test_gives_up_a_reward_for_a_larger_one_later(name, continuous):
+    agent, sizes = able(name)
+    assert score(agent, lambda: Invest(continuous=continuous), 1000, **sizes) > 1.7
+
+
 @pytest.mark.parametrize("name", AGENTS)
 def test_the_seed_decides_the_weights(name):
     def run(seed, unrelated):
         torch.manual_seed(unrelated)
         agent, env, sizes = tiny(name)
         fit(agent, env, 96, seed=seed, **sizes)
-        return digest(agent)
+        return agent
 
-    assert run(1, 0) == run(1, 5) != run(2, 0)
+    assert_same(first := run(1, 0), run(1, 5))
+    assert first_difference(first, run(2, 0))
 
 
 def test_without_a_seed_torchs_generator_decides():
@@ -77,9 +110,10 @@ def test_without_a_seed_torchs_generator_decides():
         torch.manual_seed(seed)
         agent, env, sizes = tiny("DQN")
         fit(agent, env, 64, seed=None, **sizes)
-        return digest(agent)
+        return agent
 
-    assert run(1) == run(1) != run(2)
+    assert_same(first := run(1), run(1))
+    assert first_difference(first, run(2))
 
 
 @pytest.mark.parametrize("name", ["PPO", "SAC"])
@@ -87,9 +121,9 @@ def test_evaluation_leaves_training_alone(name):
     def run(**options):
         agent, env, sizes = tiny(name, normalize_observations=True)
         fit(agent, env, 128, with_trainer={"num_sanity_val_steps": 2}, **sizes, **options)
-        return digest(agent)
+        return agent
 
-    assert run(val_episodes=0) == run(val_episodes=2, frames_per_epoch=32)
+    assert_same(run(val_episodes=0), run(val_episodes=2, frames_per_epoch=32))
 
 
 @pytest.mark.parametrize("memory", [None, "LSTM"])

@@ -1,9 +1,9 @@
 """Whole jobs on an accelerator.
 
-`python -m tests.integration.devices.job RULES CASE...` runs them on the stand-in.
+`main(rules, *cases)` runs them on the stand-in, and needs a process of its own.
 
 A case is an agent's name, `extras`, `team:CASE`, or in JSON a row of the matrix after its number.
-Each that passes is printed.
+Each is named on stderr as it starts, and on stdout once it has passed.
 """
 
 import json
@@ -19,7 +19,19 @@ from lightning_rl import DQN, PPO, SAC, Objective, RLDataModule, default_callbac
 from lightning_rl.envs import layout
 from lightning_rl.update import adam
 from tests import toys
-from tests.helpers import AGENTS, REPLAY, ROLLOUT, SMALL, data_for, digest, fit, tiny, trainer, weights
+from tests.helpers import (
+    AGENTS,
+    REPLAY,
+    ROLLOUT,
+    SMALL,
+    assert_same,
+    check_resume,
+    data_for,
+    fit,
+    tiny,
+    trainer,
+    weights,
+)
 from tests.integration import matrix
 
 
@@ -29,20 +41,16 @@ def device_type(on_device):
 
 def whole_job(make, env, sizes, on_device):
     """Fit, validate, resume, test and predict. Returns the agent."""
-
-    def run(ckpt_path=None, **limit):
-        options = sizes | {"val_episodes": 1, "test_episodes": 1, "eval_max_steps": 3}
-        data, fitted = fit(agent := make(), env, 64, ckpt_path, on_device() | limit, **options)
-        fitted.save_checkpoint("a.ckpt")
-        return agent, data, fitted
-
-    whole = digest(run()[0])
-    assert digest(run(max_steps=48 // sizes["frames_per_cycle"])[0]) != whole
-    agent, data, fitted = run("a.ckpt")
-    assert digest(agent) == whole == digest(type(agent).load_from_checkpoint("a.ckpt"))
+    options = sizes | {"val_episodes": 1, "test_episodes": 1, "eval_max_steps": 3}
+    _, fitted = check_resume(make, env, 64, 48 // sizes["frames_per_cycle"], on_device, **options)
+    agent, data = fitted.lightning_module, fitted.datamodule
+    fitted.save_checkpoint("a.ckpt")
+    assert_same(type(agent).load_from_checkpoint("a.ckpt"), agent)
     assert fitted.strategy.root_device.type == device_type(on_device)
-    assert fitted.callback_metrics["val/length"] > 0
-    assert fitted.test(agent, data, verbose=False)[0]["test/length"] > 0
+    # Only in these two is an episode sure to last until it is cut off.
+    lengths = [3] if env in ("CartPole-v1", "Pendulum-v1") else [1, 2, 3]
+    assert fitted.callback_metrics["val/length"].item() in lengths
+    assert fitted.test(agent, data, verbose=False)[0]["test/length"] in lengths
     seen = data.buffer.sample(3)["observation"].cpu()
     if size := agent.policy.state_size:
         seen = {"observation": seen, "state": torch.zeros(3, size)}
@@ -123,7 +131,7 @@ def one_team(case, on_device):
 
 
 def main(rules, *cases):
-    from tests.integration.devices import stand_in  # Only here, since workers import this file too.
+    from tests.integration.devices import stand_in  # Only here, since it changes torch for the whole process.
 
     if rules == "mps":
         stand_in.RULES.no_float64 = True
@@ -131,6 +139,7 @@ def main(rules, *cases):
         layout.has_float64 = lambda device: device.type == "cpu"
     with stand_in.Dispatch():
         for case in cases:
+            print(f"running {case}", file=sys.stderr)
             if case in AGENTS:
                 one_agent(case, stand_in.trainer_options)
             elif case.startswith("team:"):
@@ -140,7 +149,3 @@ def main(rules, *cases):
             else:
                 one_row(*json.loads(case), stand_in.trainer_options)
             print(f"passed {case}\n", end="", flush=True)  # One write, since ranks share the pipe.
-
-
-if __name__ == "__main__":
-    main(*sys.argv[1:])
