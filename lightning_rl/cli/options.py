@@ -1,6 +1,7 @@
-"""Merging a checkpoint's arguments, config files and the command line, before the parser.
+"""Merging a checkpoint's arguments, config files and the command line, for the parser to check.
 
-The parser would import whatever a checkpoint names, and would not tell it from the user's words.
+jsonargparse cannot do this for `model` and `data`. It would import whatever a checkpoint names, does not
+say which values the user wrote, and replaces a mapping where a later file should add to it.
 """
 
 import collections
@@ -9,7 +10,7 @@ import dataclasses
 import json
 import shlex
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple, cast
 
 from lightning.pytorch.utilities import rank_zero_info
 
@@ -24,13 +25,15 @@ from lightning_rl.datamodule import RLDataModule
 from lightning_rl.errors import ConfigError
 from lightning_rl.module import RLModule
 
-BASES: dict[str, type] = {"model": RLModule, "data": RLDataModule}
+BASES: dict[str, type[names.RecordsArguments]] = {"model": RLModule, "data": RLDataModule}
 #: The Trainer's options that a resumed run inherits. Hardware and stopping limits are left out.
 INHERITED = ("deterministic", "check_val_every_n_epoch", "val_check_interval", "limit_val_batches")
 
 
-#: An option's dotted path, its value, and whether it stood in a config file.
-_Option = tuple[list[str], Any, bool]
+class _Option(NamedTuple):
+    path: list[str]
+    value: Any
+    from_file: bool
 
 
 @dataclasses.dataclass
@@ -48,35 +51,33 @@ class Merged:
     ckpt_path: str | None = None
 
 
-def merge(
-    words: list[str], empty: Sequence[Part] = (), *, trains: bool = True, may_choose: bool = False
-) -> Merged:
+def merge(words: list[str], empty: Sequence[Part] = (), *, trains: bool = True) -> Merged:
     """Join a command's words, starting from `empty` parts.
 
-    Unless it `trains`, no file starts a recorder. If it `may_choose`, an agent is picked where none is named.
+    If it `trains`, an agent is picked where none is named. If not, no file starts a recorder.
     """
-    argv, said = _read(words)
+    argv, options = _read(words)
     if any(word in ("-h", "--help") or word.endswith(".help") for word in argv):
         return Merged(argv)
-    parts, first = {name: Part(name, base) for name, base in BASES.items()} | {p.name: p for p in empty}, {}
-    typed = _apply(said, copy.deepcopy(parts))
+    parts = {name: Part(name, base) for name, base in BASES.items()} | {part.name: part for part in empty}
+    typed, config = _applied(options, parts), {}
     names.allow_only(part.class_path for part in typed.values() if part.class_path)
-    if checkpoint := {path[0]: value for path, value, _ in said}.get("ckpt_path"):
-        first = _inherit(upgrade(io.read(checkpoint)), parts, typed)
+    if checkpoint := {option.path[0]: option.value for option in options}.get("ckpt_path"):
+        config = _inherit(upgrade(io.read(checkpoint)), parts, typed)
         # A wrapper that the user appends leaves the file's in place.
-        own_wrappers = typed["data"].arguments.get("wrappers", ...)
-        is_replaced = own_wrappers == _apply(said, copy.deepcopy(parts))["data"].arguments.get("wrappers")
+        wrappers = _applied(options, parts)["data"].arguments.get("wrappers")
+        is_replaced = wrappers == typed["data"].arguments.get("wrappers", ...)
         for stored in (parts["data"].arguments, parts["data"].withheld):
             if "wrappers" in stored and not (trains or is_replaced):
                 stored["wrappers"] = without_recorders(stored["wrappers"])
-    elif may_choose and parts["model"].base is RLModule and not typed["model"].class_path:
+    elif trains and parts["model"].base is RLModule and not typed["model"].class_path:
         _choose(parts, typed)
-    _apply(said, parts)
-    first |= {name: part.to_config(exact=False) for name, part in parts.items()}
+    parts = _applied(options, parts)
+    config |= {name: part.to_config() for name, part in parts.items()}
     # A name that occurs more often than the user wrote it is also the file's, in some other place.
     own, all_ = (collections.Counter(s for p in ps.values() for s in p.strings()) for ps in (typed, parts))
     names.allow_only(name for name, times in own.items() if all_[name] == times)
-    return Merged([f"--config={configs.dump(first, line=True)}", *argv], parts, checkpoint)
+    return Merged([f"--config={configs.dump(config, line=True)}", *argv], parts, checkpoint)
 
 
 def _choose(parts: dict[str, Part], typed: dict[str, Part]) -> None:
@@ -84,17 +85,18 @@ def _choose(parts: dict[str, Part], typed: dict[str, Part]) -> None:
     part = typed["data"]
     if not part.arguments.keys() & {"env", "dataset"}:
         raise ConfigError("fit needs --data.env or --data.dataset, or a --preset, --config or --ckpt_path.")
-    config = dataclasses.replace(part, fixed=False, base=part.resolve()).to_config(exact=True)
+    config = dataclasses.replace(part, fixed=False, base=part.resolve()).to_config()
     names.allow_only([*part.strings(), config["class_path"]])
-    data = part.resolve()(**credentials.reveal(config["init_args"], "--data"))
+    data = cast(RLDataModule, part.resolve()(**part.revived(config["init_args"])))
     spec, num_envs = data.inspect()
     is_fixed = "num_envs" in part.arguments or num_envs > 1 or data.shares_env
     given = part.arguments | {"total_frames": data.settings.total_frames}
     parts["model"].class_path, *chosen = choose(spec, num_envs if is_fixed else None, given)
     flags = [f"--model {parts['model'].class_path}"]
     for name, arguments in zip(BASES, chosen, strict=True):
-        # What follows from a cycle's size is left to the agent if the user has given that size.
-        taken = {*typed[name].arguments, *["batch_size", "num_envs"] * ("frames_per_cycle" in part.arguments)}
+        taken = set(typed[name].arguments)
+        if "frames_per_cycle" in part.arguments:  # What follows from it is then left to the agent.
+            taken |= {"batch_size", "num_envs"}
         parts[name].arguments = {key: value for key, value in arguments.items() if key not in taken}
         for key, value in parts[name].arguments.items():
             flags += [f"--{name}.{key}", shlex.quote(json.dumps(value).strip('"'))]
@@ -105,9 +107,9 @@ def _choose(parts: dict[str, Part], typed: dict[str, Part]) -> None:
 def _read(words: list[str]) -> tuple[list[str], list[_Option]]:
     """The words that are not about `model` or `data`, and every option."""
     argv: list[str] = []
-    said: list[_Option] = []
+    options: list[_Option] = []
     # A preset lies beneath every other option, wherever it stands.
-    for flag, text in sorted(_options(words), key=lambda option: option[0] != "--preset"):
+    for flag, text in sorted(_flags(words), key=lambda pair: pair[0] != "--preset"):
         if flag == "--preset":
             flag, text = "--config", presets.path_of(text or "name")
         if text is None or flag.endswith(".help"):
@@ -122,21 +124,20 @@ def _read(words: list[str]) -> tuple[list[str], list[_Option]]:
                 raise ConfigError(f"config {text} cannot name another; repeat --config instead.")
             rest = {k: v for k, v in content.items() if str(k).partition(".")[0] not in BASES}
             rest = {key: credentials.reveal(value, f"--{key}") for key, value in rest.items()}
-            said += [(str(key).split("."), value, True) for key, value in (content | rest).items()]
-            argv += [f"--config={configs.dump(names.plain(rest), line=True)}"] if rest else []
+            options += [_Option(str(key).split("."), value, True) for key, value in (content | rest).items()]
+            if rest:
+                argv.append(f"--config={configs.dump(names.plain(rest), line=True)}")
         else:
-            path, value = (
-                flag.lstrip("-").split("."),
-                text if flag == "--ckpt_path" else configs.parse_option(text),
-            )
-            said.append((path, value, False))
-            if isinstance(value, (list, dict)) or (type(value) is int and "e" in text.lower()):
-                text = configs.dump(names.plain(value), line=True)  # The parser would refuse 1e6 for an int.
-            argv += [] if path[0] in BASES else [f"{flag}={text}"]
-    return argv, said
+            path = flag.lstrip("-").split(".")
+            value = text if flag == "--ckpt_path" else configs.parse_option(text)
+            options.append(_Option(path, value, False))
+            if path[0] not in BASES:
+                is_exponent = type(value) is int and "e" in text.lower()  # The parser refuses 1e6 as an int.
+                argv.append(f"{flag}={value if is_exponent else text}")
+    return argv, options
 
 
-def _options(words: list[str]) -> Iterator[tuple[str, str | None]]:
+def _flags(words: list[str]) -> Iterator[tuple[str, str | None]]:
     rest = list(words)
     while rest:
         flag, equals, text = rest.pop(0).partition("=")
@@ -147,21 +148,22 @@ def _options(words: list[str]) -> Iterator[tuple[str, str | None]]:
             yield flag, rest.pop(0) if has_value else None
 
 
-def _apply(said: list[_Option], parts: dict[str, Part]) -> dict[str, Part]:
-    for (name, *path), value, from_file in said:
+def _applied(options: list[_Option], parts: dict[str, Part]) -> dict[str, Part]:
+    """Copies of the parts, with the options on top."""
+    parts = copy.deepcopy(parts)
+    for (name, *path), value, from_file in options:
         if name in parts:
             parts[name].set(path, value, merge=from_file)
     return parts
 
 
 def _inherit(section: dict[str, Any], parts: dict[str, Part], typed: dict[str, Part]) -> dict[str, Any]:
-    for name, entry, extra in (
-        ("model", section["agent"], {}),
-        ("data", section["data"], section["resolved"]),
-    ):
-        parts[name].class_path = entry["class_path"]
-        parts[name].inherit(entry["init_args"] | extra, typed[name])
-    command = section.get("command", {})
+    """Start the parts from a checkpoint's arguments, and return the rest of its config."""
+    agent, data = section["agent"], section["data"]
+    parts["model"].class_path, parts["data"].class_path = agent["class_path"], data["class_path"]
+    parts["model"].inherit(agent["init_args"], typed["model"])
+    parts["data"].inherit(data["init_args"] | section["resolved"], typed["data"])
+    command = section.get("command", {})  # A run from Python has none.
     trainer = {name: command[name] for name in INHERITED if name in command}
     trainer["precision"] = section["precision"]
     return {"trainer": trainer, "save_every_minutes": command.get("save_every_minutes")}

@@ -1,12 +1,11 @@
 """The `model` and `data` halves of a command, built up option by option."""
 
 import dataclasses
-import json
 from collections.abc import Iterator
 from typing import Any
 
-from lightning_rl.checkpoint.arguments import parameters
-from lightning_rl.core import configs, names
+from lightning_rl.checkpoint.arguments import KINDS, parameters
+from lightning_rl.core import configs, credentials, names
 from lightning_rl.errors import ConfigError, suggestion
 from lightning_rl.module import RLModule
 
@@ -26,7 +25,7 @@ class Part:
     """
 
     name: str
-    base: type
+    base: type[names.RecordsArguments]
     fixed: bool = False
     class_path: str | None = None
     arguments: dict[str, Any] = dataclasses.field(default_factory=dict)
@@ -56,7 +55,7 @@ class Part:
             key = _key(last)
             level[key] = _merged(level.get(key), value, verbatim) if merge else value
 
-    def resolve(self) -> type:
+    def resolve(self) -> type[names.RecordsArguments]:
         """The class."""
         base = self.base
         if self.class_path is None and base is RLModule:
@@ -74,16 +73,15 @@ class Part:
 
     def inherit(self, saved: dict[str, Any], typed: "Part") -> None:
         """Start from a checkpoint's arguments."""
-        known = parameters(
-            dataclasses.replace(self, class_path=typed.class_path or self.class_path).resolve()
-        )
+        known = parameters((typed if typed.class_path else self).resolve())
         for name, value in saved.items():
             # Roles, like devices, belong to a machine. A file opens no other checkpoint.
             if name in ("roles", "init_from") or name not in known:
                 continue
             # The parser imports names for arguments whose type asks for it. Ours never do.
             risky = any("." in text for text in names.strings(value)) or "unstored" in repr(value)
-            if known[name][1] or not risky:
+            _, is_ours = known[name]
+            if is_ours or not risky:
                 self.arguments[name] = value
             elif name not in typed.arguments:
                 self.withheld[name] = value
@@ -94,7 +92,7 @@ class Part:
 
     def written(self, arguments: dict[str, Any]) -> dict[str, Any]:
         """The parser's arguments, without the defaults that it has filled in."""
-        cls: Any = self.resolve()
+        cls = self.resolve()
         return {k: v for k, v in arguments.items() if k in self.arguments or not cls.is_default(k, v)}
 
     def tells_defaults_apart(self) -> bool:
@@ -104,32 +102,23 @@ class Part:
         has_rate = isinstance(optimizer, dict) and "lr" in optimizer
         return self.name == "model" and (not is_ours or has_rate or bool(self.arguments.get("init_from")))
 
-    def exact(self) -> dict[str, Any]:
-        """Our arguments that hold mappings. The parser would change their keys, tuples and strings."""
-        known = parameters(self.resolve())
-        return {
-            name: value if name in _VERBATIM else _flattened(value)
-            for name, value in self.arguments.items()
-            if known[name][1] and name != "roles" and _has_mapping(value)
-        }
-
-    def to_config(self, *, exact: bool) -> dict[str, Any]:
-        """Check the arguments' names, and give the part as a config holds it.
-
-        Unless `exact`, the arguments of `self.exact()` are only good enough for the parser to check.
-        """
-        cls = self.resolve()
+    def to_config(self) -> dict[str, Any]:
+        """Check the arguments' names, and give the part as a config holds it."""
+        cls, arguments = self.resolve(), {}
         known = parameters(cls)
-        for name in (name for name in self.arguments if name not in known):
-            raise ConfigError(
-                f"{cls.__name__} has no option {self.name}.{name}.{suggestion(str(name), known)}"
-            )
-        arguments = names.plain(self.arguments)
-        for name, value in self.exact().items():
-            rough = json.loads(json.dumps(_flattened(value), skipkeys=True))
-            if names.is_unstored(value):  # This asks for it by name, where the parser would refuse its type.
+        for name, value in self.arguments.items():
+            if name not in known:
+                hint = suggestion(str(name), known)
+                raise ConfigError(f"{cls.__name__} has no option {self.name}.{name}.{hint}")
+            _, is_ours = known[name]
+            if not is_ours or name == "roles":  # The parser builds these from their types.
+                arguments[name] = names.plain(value)
+            elif names.is_unstored(
+                value
+            ):  # This asks for it by name, where the parser would refuse its type.
                 names.revive(f"--{self.name}.{name}", value, ())
-            arguments[name] = names.plain(value, tuples=True) if exact else rough
+            else:
+                arguments[name] = value if name in _VERBATIM else _flattened(value)
         if self.fixed:  # A link may give what is required.
             return arguments
         for name, (required, _) in known.items():
@@ -137,8 +126,19 @@ class Part:
                 raise ConfigError(f"--{self.name}.{name} is required.")
         return {"class_path": names.dotted(cls), "init_args": arguments}
 
+    def revived(self, parsed: dict[str, Any]) -> dict[str, Any]:
+        """The constructor's arguments, from the parser's, with their objects and credentials."""
+        described = {name for name, (_, is_ours) in parameters(self.resolve()).items() if is_ours}
+        arguments = {}
+        for name, value in (self.written(parsed) | self.withheld).items():
+            if name in described or name in self.withheld:
+                arguments[name] = names.revive(f"--{self.name}.{name}", value, KINDS)
+            else:
+                arguments[name] = credentials.reveal(value, f"--{self.name}.{name}")
+        return arguments
 
-def _key(word: str) -> Any:
+
+def _key(word: str) -> int | str:
     """A part of a dotted path. As in YAML, `3` is a number and `"3"` is text."""
     key = configs.parse_option(word)
     return key if type(key) in (int, str) else word
@@ -161,12 +161,8 @@ def _merged(old: Any, new: Any, verbatim: bool) -> Any:
     return old | {key: _merged(old.get(key), item, verbatim) for key, item in new.items()}
 
 
-def _class_of(component: dict[Any, Any]) -> Any:
+def _class_of(component: dict[Any, Any]) -> str | None:
     return component.get("class", component.get("class_path"))
-
-
-def _has_mapping(value: Any) -> bool:
-    return isinstance(value, dict) or (isinstance(value, (list, tuple)) and any(map(_has_mapping, value)))
 
 
 def _flattened(value: Any) -> Any:

@@ -17,7 +17,7 @@ from lightning_rl.checkpoint.io import write_files
 from lightning_rl.cli import spaces
 from lightning_rl.cli.options import BASES, merge
 from lightning_rl.cli.training import RLCLI
-from lightning_rl.core import configs, credentials
+from lightning_rl.core import configs, credentials, names
 from lightning_rl.errors import ConfigError, RunError, check_int, require
 
 _log = logging.getLogger(__name__)
@@ -165,7 +165,7 @@ def _search(
             raise ConfigError(
                 f"space: {name} must be an option under model. or data., but not a seed or test."
             )
-    parts = merge([*words, *(f"--{name}=0" for name in space)], may_choose=True).parts  # It checks the names.
+    parts = merge([*words, *(f"--{name}=0" for name in space)]).parts  # It checks the names.
     distributions = {name: spaces.distribution(optuna, name, given, parts) for name, given in space.items()}
     optuna.logging.set_verbosity(optuna.logging.WARNING)
     try:
@@ -213,9 +213,9 @@ def _search(
             study.tell(trial, *((None, states.PRUNED) if scorer.pruned else (statistics.mean(scores),)))
     if not study.get_trials(states=[states.COMPLETE]):
         raise RunError("Every trial failed; the messages above say why.")
-    parts = merge(words_of(study.best_params), may_choose=True).parts
+    parts = merge(words_of(study.best_params)).parts
     best = {key: value for key, value in configs.read(config).items() if key.partition(".")[0] not in BASES}
-    best |= {name: part.to_config(exact=True) for name, part in parts.items()}
+    best |= {name: names.plain(part.to_config(), tuples=True) for name, part in parts.items()}
     write_files({folder / "best.yaml": configs.dump(credentials.hide(best)).encode()})
     print(f"Best validation return: {study.best_value:.5g}\nConfig: {folder / 'best.yaml'}")
     return {

@@ -1,7 +1,7 @@
 """`fit`, `validate` and `test`, on `LightningCLI`."""
 
-import copy
 import functools
+import inspect
 import logging
 import os
 import re
@@ -9,9 +9,10 @@ import shlex
 import sys
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NoReturn
+from typing import Any, NoReturn, cast
 
 import jsonargparse
+import yaml
 from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import Callback, ProgressBar
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
@@ -23,7 +24,6 @@ from lightning_utilities.core.imports import module_available
 import lightning_rl
 from lightning_rl.callbacks.progress import FramesProgressBar
 from lightning_rl.checkpoint import limits
-from lightning_rl.checkpoint.arguments import KINDS
 from lightning_rl.cli.options import BASES, merge
 from lightning_rl.cli.parts import Part
 from lightning_rl.cli.saving import SaveConfig, run_folder, savers
@@ -31,21 +31,25 @@ from lightning_rl.core import configs, credentials, names
 from lightning_rl.datamodule import RLDataModule
 from lightning_rl.errors import ConfigError, RLError, suggestion
 from lightning_rl.module import RLModule
-from lightning_rl.trainer import private_lightning
 from lightning_rl.trainer.refusals import strategy_refusal
 from lightning_rl.trainer.signals import Stopped
 
 _COMMANDS = ("fit", "validate", "test")
+_ALL_NAMES = [*inspect.signature(Trainer).parameters, *BASES]
+_ALL_NAMES += ["trainer", "config", "preset", "ckpt_path", "save_every_minutes", "seed_everything"]
 _UNION_CHATTER = re.compile(r"Does not validate|Subtypes:|Errors:|Given value|.*NoneType|Problem with")
 _NOISE = ("💡", "GPU available", "TPU available", "Restor", "Loaded model", "`Trainer.fit` stopped")
 
 
-def _not_from_text(value: Any) -> NoReturn:
+def _not_from_text(value: object) -> NoReturn:
     raise ValueError("expected a name, or a mapping with the key class")
 
 
 # Components stay plain data here, so that the parser imports nothing for them. `names` does that.
 jsonargparse.typing.register_type(names.PythonObject, deserializer=_not_from_text)
+# The parser's own YAML has no tuples, and does not write a text such as "1e3" so that it reads back.
+jsonargparse.set_loader("lightning_rl", configs.parse, exceptions=(yaml.YAMLError,))
+jsonargparse.set_dumper("lightning_rl", configs.dump)
 
 
 def _ours(error: BaseException | None) -> RLError | None:
@@ -53,26 +57,25 @@ def _ours(error: BaseException | None) -> RLError | None:
 
 
 class _Parser(LightningArgumentParser):
-    #: For `model` and `data`, the arguments that go past the parser: see `Part.exact`.
-    exact: Mapping[str, Mapping[str, Any]] = {}
+    """Writes configs without credentials, and gives errors of one line."""
+
     parts: Mapping[str, Part] = {}
 
-    def dump(self, *args: Any, **kwargs: Any) -> str:
-        text = super().dump(*args, **kwargs)
+    def dump(self, namespace: jsonargparse.Namespace, format: str = "parser_mode", **kwargs: Any) -> str:  # type: ignore[override]
+        format = "yaml" if kwargs.get("with_comments") else format  # No other format has them.
+        text = super().dump(namespace, format, **kwargs)
         if not self.parts:  # The parser of one class, within the command's.
             return text
-        config, rough = configs.parse(text), configs.parse(text)
-        comments = list(self.dump_header or ())
-        for name in self.exact.keys() & config.keys():
-            arguments, part = config[name].get("init_args", config[name]), self.parts[name]
-            arguments.update(names.plain(self.exact[name], tuples=True))
-            if part.tells_defaults_apart():
+        config, comments = names.plain(configs.parse(text), tuples=True), list(self.dump_header or ())
+        for name, part in self.parts.items():
+            if name in config and part.tells_defaults_apart():
+                arguments = config[name].get("init_args", config[name])
                 written = part.written(arguments)
                 unset = {key: arguments.pop(key) for key in list(arguments) if key not in written}
                 comments += [f"Unset in {name}, with these defaults:"]
                 comments += [f"  {key}: {configs.dump(value, line=True)}" for key, value in unset.items()]
         config = credentials.hide(config)
-        if repr(config) == repr(rough):
+        if format != "parser_mode" and config == configs.parse(text):
             return text
         return "".join(f"# {line}\n" for line in comments) + configs.dump(config)
 
@@ -84,10 +87,6 @@ class _Parser(LightningArgumentParser):
         lines = (line.strip(" -") for line in message.splitlines())
         telling = [line for line in lines if not _UNION_CHATTER.match(line)]
         raise ConfigError(" ".join(telling)[:400].replace("Parser key ", "") + hint)
-
-
-_ALL_NAMES = [*Trainer.__init__.__wrapped__.__annotations__, *BASES]  # type: ignore[attr-defined]
-_ALL_NAMES += ["trainer", "config", "preset", "ckpt_path", "save_every_minutes", "seed_everything"]
 
 
 class RLCLI(LightningCLI):
@@ -131,20 +130,21 @@ class RLCLI(LightningCLI):
         kwargs.setdefault("subclass_mode_model", model_class is None)
         model = Part("model", model_class or RLModule, not kwargs["subclass_mode_model"])
         data = Part("data", datamodule_class or RLDataModule, not kwargs["subclass_mode_data"])
-        trains = self._command in ([], ["fit"])
-        self._merged = merge(words[len(self._command) :], [model, data], trains=trains, may_choose=trains)
-        self._exact = {name: part.exact() for name, part in self._merged.parts.items()}
-        exact = {"allow_abbrev": False}
-        for name, ours in (
-            ("trainer_defaults", {"enable_model_summary": False, "num_sanity_val_steps": 0}),
-            ("parser_kwargs", exact | {command: dict(exact) for command in self._command}),
-        ):
-            kwargs[name] = ours | (kwargs.get(name) or {})
+        self._merged = merge(
+            words[len(self._command) :], [model, data], trains=self._command in ([], ["fit"])
+        )
+        quiet = {"enable_model_summary": False, "num_sanity_val_steps": 0}
+        kwargs["trainer_defaults"] = quiet | (kwargs.get("trainer_defaults") or {})
         defaults: dict[str, Any] = {"save_config_callback": SaveConfig, "parser_class": _Parser}
         defaults |= {"seed_everything_default": False, "auto_configure_optimizers": False}
-        super().__init__(
-            model.base, data.base, run=run, load_from_checkpoint_support=False, **defaults | kwargs
-        )
+        defaults |= {"model_class": model.base, "datamodule_class": data.base}
+        super().__init__(run=run, load_from_checkpoint_support=False, **defaults | kwargs)
+
+    def init_parser(self, **kwargs: Any) -> LightningArgumentParser:
+        parser = super().init_parser(**{"allow_abbrev": False, "parser_mode": "lightning_rl"} | kwargs)
+        cast(_Parser, parser).parts = self._merged.parts
+        self._command_parser = parser  # It is made last.
+        return parser
 
     def subcommands(self) -> dict[str, set[str]]:  # type: ignore[override]
         # Building the parsers of the other commands would only cost time.
@@ -166,26 +166,15 @@ class RLCLI(LightningCLI):
             "repeated. --model takes an agent's name, such as PPO, SAC, TD3 or DQN, or a class path."
         )
 
-    def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
-        for each in (parser, *private_lightning.subcommand_parsers(self)):
-            each.exact, each.parts = self._exact, self._merged.parts  # type: ignore[union-attr]
+    def parse_arguments(self, parser: LightningArgumentParser, args: object) -> None:
         self.config = parser.parse_args([*self._command, *self._merged.argv])
-        self._as_parsed = copy.deepcopy({name: self._arguments(name) for name in self._exact})
-
-    def _arguments(self, name: str) -> Any:
-        part = self.config.get(str(self.config.get("subcommand")), self.config)[name]
-        return part.get("init_args", part)
 
     def _parse_ckpt_path(self) -> None:
         """Lightning would let the checkpoint override the command line; `merge` has done better."""
 
     def instantiate_classes(self) -> None:
         for name, part in self._merged.parts.items():
-            now, before = self._arguments(name), self._as_parsed[name]
-            for key in [key for key in self._exact[name] if repr(now.get(key)) != repr(before.get(key))]:
-                del self._exact[name][key]  # A subclass has changed the config since.
-            construct = functools.partial(self._construct, name, part.withheld | self._exact[name])
-            self.parser.add_instantiator(construct, BASES[name])
+            self.parser.add_instantiator(functools.partial(self._construct, part), BASES[name])
         try:
             super().instantiate_classes()
         except ValueError as error:  # The parser wraps what a constructor raises.
@@ -193,12 +182,10 @@ class RLCLI(LightningCLI):
                 raise cause from None
             raise
 
-    def _construct(self, part: str, direct: dict[str, Any], cls: type, /, **arguments: Any) -> Any:
-        size_limit = limits.size_limit(self._merged.ckpt_path) if part == "model" else None
+    def _construct(self, part: Part, cls: type, /, **parsed: Any) -> object:
+        size_limit = limits.size_limit(self._merged.ckpt_path) if part.name == "model" else None
         with limits.within(size_limit):
-            revived = {name: names.revive(f"--{part}.{name}", value, KINDS) for name, value in direct.items()}
-            parsed = self._merged.parts[part].written({k: v for k, v in arguments.items() if k not in direct})
-            made = cls(**credentials.reveal(parsed, f"--{part}") | revived)
+            made = cls(**part.revived(parsed))
         if isinstance(made, RLModule):
             made.size_limit = size_limit
         return made
@@ -208,7 +195,7 @@ class RLCLI(LightningCLI):
         options, resumed = given.trainer, given.ckpt_path if self.subcommand == "fit" else None
         callbacks = _listed(options.callbacks)
         # Lightning adds these itself.
-        others = [given[key] for key in self._parser(self.subcommand).callback_keys]
+        others = [given[key] for key in self._command_parser.callback_keys]
         others += _listed(self.trainer_defaults.get("callbacks"))
         root, name, folder = options.default_root_dir or os.getcwd(), "lightning_logs", None
         if resumed and not options.default_root_dir and (run := run_folder(resumed)):
@@ -271,7 +258,8 @@ def _summary(result: Mapping[str, float], episodes: int) -> Iterator[str]:
 
     if "test/return" in result:
         yield f"Test return: {result['test/return']:.1f} (mean of {episodes} episodes)"
-        yield from filter(None, [interval("test/return")])
+        if line := interval("test/return"):
+            yield line
     for key in (key for key in result if key.endswith("/return") and f"{key[:-6]}length" in result):
         if name := key[len("test/") : -len("/return")]:
             yield f"  {name}: {result[key]:.1f}. {interval(key)}"
@@ -280,8 +268,8 @@ def _summary(result: Mapping[str, float], episodes: int) -> Iterator[str]:
         yield f"The logged policy's: {result['test/logged_return']:.1f}"
 
 
-def _listed(callbacks: Any) -> list[Callback]:
-    return list(callbacks) if isinstance(callbacks, list) else [callbacks] * bool(callbacks)
+def _listed(callbacks: list[Callback] | Callback | None) -> list[Callback]:
+    return [callbacks] if isinstance(callbacks, Callback) else list(callbacks or ())
 
 
 def _about_trainer(error: Exception) -> ConfigError:
