@@ -4,22 +4,26 @@ import copy
 import os
 import pathlib
 import urllib.parse
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
-from lightning.pytorch.loggers import MLFlowLogger, TensorBoardLogger
+from lightning.pytorch.loggers import Logger, MLFlowLogger, TensorBoardLogger
 from torch import Tensor
 
+from lightning_rl.agents.dreamerv3 import DreamerV3
+from lightning_rl.callbacks.attached import data_of
 from lightning_rl.checkpoint.io import write_files
 from lightning_rl.core.seeds import isolated
+from lightning_rl.envs.factory import EnvFactory
 from lightning_rl.errors import ConfigError, check_int
 from lightning_rl.networks.encoders import Pixels, leaf_name
 from lightning_rl.networks.modes import Mode
 from lightning_rl.specs import pick
+from lightning_rl.tools.paths import unused
 from lightning_rl.tools.playing import episode, single_env
-from lightning_rl.tools.recording import as_gif, unused, writer_for
+from lightning_rl.tools.recording import as_gif, writer_for
 from lightning_rl.trainer.reporting import run_directory
 
 
@@ -37,14 +41,11 @@ class ImaginationRecorder(Callback):
 
     def __init__(self, context: int = 5, max_steps: int = 64) -> None:
         writer_for("video.gif")
-        self.context, self.max_steps = (
-            check_int("context", context),
-            check_int("max_steps", max_steps, context),
-        )
+        self.context = check_int("context", context)
+        self.max_steps = check_int("max_steps", max_steps, context)
 
     def on_fit_start(self, trainer: Trainer, module: LightningModule) -> None:
-        agent: Any = module
-        data: Any = trainer.datamodule  # type: ignore[attr-defined]
+        agent, data = cast(DreamerV3, module), data_of(trainer)
         if data.factory is None or data.shares_env:
             raise ConfigError("ImaginationRecorder makes an env of its own, and this run can make none.")
         if not hasattr(agent, "imagined_pictures") or agent.role_team:
@@ -53,19 +54,20 @@ class ImaginationRecorder(Callback):
             raise ConfigError("ImaginationRecorder needs a uint8 image among the actor's observations.")
 
     def on_validation_end(self, trainer: Trainer, module: LightningModule) -> None:
-        agent: Any = module
+        agent, factory = cast(DreamerV3, module), data_of(trainer).factory
         folder = pathlib.Path(run_directory(trainer), "videos")
-        if not trainer.is_global_zero or trainer.sanity_checking:
+        if not (factory and trainer.is_global_zero) or trainer.sanity_checking:
             return
         with isolated(0, agent.device), torch.no_grad(), Mode(agent, training=False):
-            films = self._films(agent, trainer.datamodule.factory)  # type: ignore[attr-defined]
+            films = self._films(agent, factory)
         for name, film in films.items():
-            path = unused(folder / f"imagined-{urllib.parse.quote(name, safe='')}-{agent.frames}.gif")
+            file = f"imagined-{urllib.parse.quote(name, safe='')}-{agent.frames}.gif"
+            path = pathlib.Path(unused(folder / file))
             write_files({path: as_gif(film, fps=10)})
             for logger in trainer.loggers:
                 _log(logger, f"imagined/{name}", path, film, agent.frames)
 
-    def _films(self, agent: Any, factory: Any) -> dict[str, np.ndarray]:
+    def _films(self, agent: DreamerV3, factory: EnvFactory) -> dict[str, np.ndarray]:
         state: dict[str, Any] = {}
         with single_env(factory, agent) as env:
             steps = episode(agent, env, 0, self.max_steps, state=state)
@@ -77,7 +79,7 @@ class ImaginationRecorder(Callback):
         films = {}
         for key in agent.decoder.keys:
             real = torch.as_tensor(np.stack([pick(step, key) for step, _ in played]))
-            pair = (Pixels(agent.spec.observations[key])(real), imagined[leaf_name(key)].cpu())
+            pair = (Pixels(agent.policy.spec.observations[key])(real), imagined[leaf_name(key)].cpu())
             films[leaf_name(key)] = _side_by_side(pair)
         return films
 
@@ -91,7 +93,7 @@ def _side_by_side(pair: tuple[Tensor, Tensor]) -> np.ndarray:
     return film.repeat(zoom, 1).repeat(zoom, 2)
 
 
-def _log(logger: Any, tag: str, path: pathlib.Path, film: np.ndarray, frames: int) -> None:
+def _log(logger: Logger, tag: str, path: pathlib.Path, film: np.ndarray, frames: int) -> None:
     if isinstance(logger, MLFlowLogger):
         logger.experiment.log_artifact(logger.run_id, os.fspath(path), "videos")
     elif isinstance(logger, TensorBoardLogger):

@@ -3,13 +3,13 @@
 import math
 import sys
 import time
-from typing import Any, cast
+from typing import Any
 
-from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import ProgressBar
 from tqdm.auto import tqdm
 
-from lightning_rl.module import RLModule
+from lightning_rl.callbacks.attached import agent_of, data_of
 
 #: Where the output is no terminal, progress is a line this many seconds apart.
 LINE_SECONDS = 30.0
@@ -28,6 +28,12 @@ class _Lines(tqdm):
             print(self, end="" if self.disable else "\n", file=sys.stderr, flush=True)
 
 
+def _show(bar: tqdm, trainer: Trainer) -> None:
+    metrics = trainer.progress_bar_metrics.items()
+    shown = (f"{name}={value:.1f}" for name, value in metrics if name not in ("frames", "fps"))
+    bar.set_postfix_str(", ".join(shown), refresh=False)
+
+
 class FramesProgressBar(ProgressBar):
     """One bar for the whole run, with frames, frames a second and the latest returns.
 
@@ -37,7 +43,7 @@ class FramesProgressBar(ProgressBar):
     def __init__(self) -> None:
         super().__init__()
         self._enabled = True
-        self._bar: Any = None
+        self._bar: tqdm | None = None
 
     def disable(self) -> None:
         self._enabled = False
@@ -45,13 +51,13 @@ class FramesProgressBar(ProgressBar):
     def enable(self) -> None:
         self._enabled = True
 
-    def on_train_batch_start(self, trainer: Trainer, module: LightningModule, *_: Any) -> None:
+    def on_train_batch_start(self, trainer: Trainer, *_: Any) -> None:
         if self._bar is None:
             redraws = sys.stderr.isatty() or "ipykernel" in sys.modules
             start = "{l_bar}{bar}|" if redraws else "{percentage:3.0f}%"
             self._bar = (tqdm if redraws else _Lines)(
-                total=trainer.datamodule.settings.total_frames,  # type: ignore[attr-defined]
-                initial=cast(RLModule, module).frames,
+                total=data_of(trainer).settings.total_frames,
+                initial=agent_of(trainer).frames,
                 unit=" frames",
                 mininterval=0.25,
                 smoothing=0.1,
@@ -60,19 +66,15 @@ class FramesProgressBar(ProgressBar):
                 disable=not self._enabled,
             )
 
-    def on_train_batch_end(self, trainer: Any, module: LightningModule, *_: Any) -> None:
-        if trainer.log_every_n_steps:  # New metrics come only in the cycles that log.
-            self._show(trainer)
-        self._bar.update(min(cast(RLModule, module).frames, self._bar.total) - self._bar.n)
-
-    def _show(self, trainer: Trainer) -> None:
-        metrics = trainer.progress_bar_metrics.items()
-        shown = (f"{name}={value:.1f}" for name, value in metrics if name not in ("frames", "fps"))
-        self._bar.set_postfix_str(", ".join(shown), refresh=False)
+    def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
+        assert self._bar is not None and self._bar.total is not None
+        if trainer.log_every_n_steps:  # type: ignore[attr-defined]  # Only then are there new metrics.
+            _show(self._bar, trainer)
+        self._bar.update(min(agent_of(trainer).frames, self._bar.total) - self._bar.n)
 
     def on_train_end(self, trainer: Trainer, *_: Any) -> None:
         if self._bar is not None:
-            self._show(trainer)
+            _show(self._bar, trainer)
             self._bar.close()
             self._bar = None
 

@@ -28,7 +28,7 @@ class Part:
     base: type[names.RecordsArguments]
     fixed: bool = False
     class_path: str | None = None
-    arguments: dict[str, Any] = dataclasses.field(default_factory=dict)
+    arguments: dict[Any, Any] = dataclasses.field(default_factory=dict)
     withheld: dict[str, Any] = dataclasses.field(default_factory=dict)
 
     def set(self, path: list[str], value: Any, *, merge: bool) -> None:
@@ -78,11 +78,13 @@ class Part:
             # Roles, like devices, belong to a machine. A file opens no other checkpoint.
             if name in ("roles", "init_from") or name not in known:
                 continue
+            _, is_ours = known[name]
             # The parser imports names for arguments whose type asks for it. Ours never do.
             risky = any("." in text for text in names.strings(value)) or "unstored" in repr(value)
-            _, is_ours = known[name]
-            if is_ours or not risky:
-                self.arguments[name] = value
+            # It would also read a text such as "[a.B]" as a list, whose items no check has seen.
+            is_yaml = isinstance(value, str) and isinstance(configs.parse_option(value), (list, dict))
+            if (is_ours or not risky) and not is_yaml:
+                self.arguments[name] = _flattened(value) if is_ours and name == "wrappers" else value
             elif name not in typed.arguments:
                 self.withheld[name] = value
 

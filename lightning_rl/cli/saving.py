@@ -1,27 +1,27 @@
 """The callbacks that write a command-line run's config and checkpoints."""
 
 import datetime
-import itertools
 import os
 from typing import Any
 
 import fsspec
 import jsonargparse
-from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.cli import SaveConfigCallback
 
+from lightning_rl.callbacks.attached import data_of
 from lightning_rl.callbacks.best import BestCheckpoint
 from lightning_rl.callbacks.defaults import last_saver
 from lightning_rl.checkpoint.format import SECTION
 from lightning_rl.cli.options import INHERITED
 from lightning_rl.errors import check_range
-from lightning_rl.trainer import earlier
+from lightning_rl.tools.paths import unused
 from lightning_rl.trainer.reporting import run_directory
 
 
 def savers(
-    callbacks: list[Any], folder: str | None, minutes: float | None, *, validates: bool
+    callbacks: list[Callback], folder: str | None, minutes: float | None, *, validates: bool
 ) -> list[ModelCheckpoint]:
     """What saves best.ckpt and last.ckpt, unless one of the user's `callbacks` saves, and on a timer."""
     made: list[ModelCheckpoint] = []
@@ -46,11 +46,9 @@ class SaveConfig(SaveConfigCallback):
     """Saves the config with the values that the agent has filled in, and notes what a resume needs."""
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        data: Any = trainer.datamodule  # type: ignore[attr-defined]
         arguments = self.config.data.get("init_args", self.config.data)
-        arguments.update(
-            jsonargparse.Namespace(**{k: v for k, v in data.resolved_arguments().items() if k in arguments})
-        )
+        resolved = {k: v for k, v in data_of(trainer).resolved_arguments().items() if k in arguments}
+        arguments.update(jsonargparse.Namespace(**resolved))
         # Lightning's own saving needs a logger that has a folder.
         self._folder, self.save_to_log_dir = run_directory(trainer), False
         super().setup(trainer, pl_module, stage)
@@ -59,9 +57,8 @@ class SaveConfig(SaveConfigCallback):
         fs, folder = fsspec.url_to_fs(self._folder)
         fs.makedirs(folder, exist_ok=True)
         # Without a logger this is the current folder, where the user's own config may have that name.
-        stem, suffix = os.path.splitext(os.path.join(self._folder, self.config_filename))
-        paths = itertools.chain([stem + suffix], (f"{stem}-v{n}{suffix}" for n in itertools.count(1)))
-        path = next(path for path in paths if self.overwrite or not earlier.exists(path))
+        path = os.path.join(self._folder, self.config_filename)
+        path = path if self.overwrite else unused(path)
         self.parser.save(self.config, path, skip_unset=False, overwrite=True, multifile=self.multifile)
 
     def on_save_checkpoint(self, _: Trainer, __: LightningModule, checkpoint: dict[str, Any]) -> None:

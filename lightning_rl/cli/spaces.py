@@ -2,32 +2,34 @@
 
 import inspect
 import itertools
-import json
 import random
 import re
 from collections.abc import Mapping
 from typing import Any
+
+import optuna
+from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution, IntDistribution
+from optuna.trial import FrozenTrial, TrialState
 
 from lightning_rl.cli.parts import Part
 from lightning_rl.core import configs
 from lightning_rl.errors import ConfigError
 
 
-def distribution(optuna: Any, name: str, given: Any, parts: Mapping[str, Part]) -> Any:
+def distribution(name: str, given: Any, parts: Mapping[str, Part]) -> BaseDistribution:
     """What the option `name` is drawn from, given a list of choices or a range."""
-    kinds = optuna.distributions
     try:
-        if isinstance(given, list):
-            return kinds.CategoricalDistribution([*map(_as_option, given)])
+        if isinstance(given, list):  # Each as text, since it may be a list or a mapping.
+            return CategoricalDistribution([configs.dump(choice, line=True) for choice in given])
         is_whole = all(isinstance(given[key], int) for key in {"low", "high", *given} - {"log"})
         declared = _declared_types(name, parts)
         if "float" in declared or not (is_whole or "int" in declared):
-            return kinds.FloatDistribution(**given)
+            return FloatDistribution(**given)
         if not is_whole:
             raise ValueError("this option takes whole numbers.")
         if "int" not in declared and "step" not in given:
             raise ValueError("write low as a fraction, such as 1.0, or add step: 1 for whole numbers.")
-        return kinds.IntDistribution(**given)
+        return IntDistribution(**given)
     except (TypeError, KeyError, ValueError) as error:
         raise ConfigError(
             f"space: {name} must be a list of choices or {{low, high, log, step}}: {error}"
@@ -44,25 +46,18 @@ def _declared_types(name: str, parts: Mapping[str, Part]) -> list[str]:
     return []
 
 
-def _as_option(choice: Any) -> str:
-    """A choice as text, since it may be a list or a mapping. Studies hold JSON wherever that is exact."""
-    text = json.dumps(choice, skipkeys=True)
-    return text if repr(configs.parse_option(text)) == repr(choice) else configs.dump(choice, line=True)
-
-
-def ended(study: Any) -> list[Any]:
+def ended(study: optuna.Study) -> list[FrozenTrial]:
     """The trials that were trained to their end, pruned, or failed by themselves."""
     return [
         t for t in study.trials if t.state.is_finished() and not {"interrupted", "repeat"} & {*t.user_attrs}
     ]
 
 
-def new_trial(optuna: Any, study: Any, distributions: Mapping[str, Any]) -> Any:
+def new_trial(study: optuna.Study, distributions: dict[str, BaseDistribution]) -> optuna.Trial | None:
     """A trial unlike any that has ended, or None if the space has no more."""
-    states = optuna.trial.TrialState
     while True:
         done = {_point(trial.params) for trial in ended(study)}
-        taken = done | {_point(trial.params) for trial in study.get_trials(states=[states.RUNNING])}
+        taken = done | {_point(trial.params) for trial in study.get_trials(states=[TrialState.RUNNING])}
         # One that seems to be running may have been killed, so it is taken again, but only at the end.
         spare = _untried(distributions, taken) or _untried(distributions, done)
         if spare is None:
@@ -71,7 +66,7 @@ def new_trial(optuna: Any, study: Any, distributions: Mapping[str, Any]) -> Any:
         if _point(trial.params) not in taken - {_point(spare)}:
             return trial
         trial.set_user_attr("repeat", True)
-        study.tell(trial, state=states.FAIL)
+        study.tell(trial, state=TrialState.FAIL)
         study.enqueue_trial(spare)
 
 
@@ -80,11 +75,13 @@ def _point(params: Mapping[str, Any]) -> frozenset[tuple[str, Any]]:
     return frozenset((name, f"{v:.12g}" if isinstance(v, float) else v) for name, v in params.items())
 
 
-def _untried(distributions: Mapping[str, Any], tried: set[Any]) -> dict[str, Any] | None:
+def _untried(
+    distributions: Mapping[str, Any], tried: set[frozenset[tuple[str, Any]]]
+) -> dict[str, Any] | None:
     """A random point that is not among those tried. One more value than those for each option is enough."""
     rng, axes, enough = random.Random(), [], len(tried) + 1
     for each in distributions.values():
-        if hasattr(each, "choices"):
+        if isinstance(each, CategoricalDistribution):
             axes.append(rng.sample(each.choices, len(each.choices)))
         elif each.step:
             count = round((each.high - each.low) / each.step) + 1

@@ -1,30 +1,22 @@
 """Several seeds of a config, or a search over its options."""
 
-import hashlib
 import json
 import logging
 import math
 import pathlib
-import pprint
 import re
-import statistics
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from lightning.pytorch import Callback
-
 from lightning_rl.checkpoint.io import write_files
-from lightning_rl.cli import spaces
-from lightning_rl.cli.options import BASES, merge
+from lightning_rl.cli.options import merge
 from lightning_rl.cli.training import RLCLI
-from lightning_rl.core import configs, credentials, names
-from lightning_rl.errors import ConfigError, RunError, check_int, require
+from lightning_rl.core import configs, credentials
+from lightning_rl.errors import ConfigError, check_int, require
 
 _log = logging.getLogger(__name__)
 #: What a sweep leaves in its folder, once it has trained anything.
 _RESULTS = ("seed_*/**/*.ckpt", "seed_*/result.json", "trial_*", "study.db", "best.yaml")
-#: The options that a search sets for every trial.
-_FIXED = ("data.seed", "data.test_episodes", "data.test_envs")
 
 
 def sweep(
@@ -66,11 +58,14 @@ def sweep(
     ranges = space if isinstance(space, Mapping) else configs.read(str(space))
     url = storage or f"sqlite:///{(folder / 'study.db').resolve().as_posix()}"
     count = check_int("trials", 20 if trials is None else trials)
-    return _search(config, words, folder, seeds or (0,), ranges, count, url)
+    require("optuna", "sweep", "A search")
+    from lightning_rl.cli.searching import search
+
+    return search(config, words, folder, seeds or (0,), ranges, count, url)
 
 
-def _comparable(text: str) -> Any:
-    return credentials.hide(json.loads(text, parse_constant=str))
+def _comparable(text: str) -> object:
+    return json.loads(text, parse_constant=str)  # As a number, NaN would differ from itself.
 
 
 def _on_one_device(config: Mapping[str, Any]) -> list[str]:
@@ -107,117 +102,3 @@ def _seed(words: list[str], folder: pathlib.Path, seed: int) -> float | None:
         write_files({result: json.dumps(outcome).encode()})
     outcome = json.loads(result.read_text())
     return outcome.get("test/return", outcome.get("test/estimated_return", math.nan))
-
-
-class _Scorer(Callback):
-    """Reports the validations that keep to the agent's limits, and ends the run if Optuna prunes it."""
-
-    def __init__(self, trial: Any, may_prune: bool) -> None:
-        self.trial, self.may_prune, self.pruned = trial, may_prune, False
-        self.returns: list[float] = []
-        self.validations = 0
-
-    def on_validation_end(self, trainer: Any, agent: Any) -> None:
-        data = trainer.datamodule
-        self.validations += not trainer.sanity_checking
-        is_within = all(over.mean() <= 0 for over in agent.extensions.excesses(data.validated))
-        if is_within and not trainer.sanity_checking:
-            self.returns.append(float(trainer.callback_metrics[data.score]))
-            if self.may_prune:
-                self.trial.report(self.returns[-1], self.validations)
-                self.pruned = self.trial.should_prune()
-                trainer.should_stop |= self.pruned
-
-
-def _check_unchanged(study: Any, config: str, distributions: dict[str, Any], seeds: Sequence[int]) -> None:
-    for tried in (trial.distributions for trial in study.trials if trial.distributions):
-        if changed := [
-            name for name in {*tried, *distributions} if tried.get(name) != distributions.get(name)
-        ]:
-            raise ConfigError(
-                f"space: the search so far differs in {min(changed)}. Choose a new output or storage."
-            )
-    if (before := study.user_attrs.get("seeds", [*seeds])) != [*seeds]:
-        raise ConfigError(f"seeds: the search so far used {before}. Choose a new output or storage.")
-    # Machines that share a storage may differ in their Trainer.
-    learnt = {key: value for key, value in configs.read(config).items() if key.partition(".")[0] in BASES}
-    digest = hashlib.sha256(pprint.pformat(credentials.hide(learnt)).encode()).hexdigest()
-    if study.user_attrs.get("config", digest) != digest:
-        raise ConfigError(f"storage: its study {study.study_name} is of another config. Rename this config.")
-    study.set_user_attr("seeds", [*seeds])
-    study.set_user_attr("config", digest)
-
-
-def _search(
-    config: str,
-    words: list[str],
-    folder: pathlib.Path,
-    seeds: Sequence[int],
-    space: Mapping[str, Any],
-    trials: int,
-    url: str,
-) -> dict[str, Any]:
-    optuna = require("optuna", "sweep", "A search")
-    if not space:
-        raise ConfigError("space names no option.")
-    for name in space:
-        if not re.match(r"(model|data)\.", name) or name in _FIXED:
-            raise ConfigError(
-                f"space: {name} must be an option under model. or data., but not a seed or test."
-            )
-    parts = merge([*words, *(f"--{name}=0" for name in space)]).parts  # It checks the names.
-    distributions = {name: spaces.distribution(optuna, name, given, parts) for name, given in space.items()}
-    optuna.logging.set_verbosity(optuna.logging.WARNING)
-    try:
-        pruner = optuna.pruners.MedianPruner(n_startup_trials=3, n_warmup_steps=2)
-        options = {"study_name": pathlib.Path(config).stem, "direction": "maximize", "pruner": pruner}
-        study = optuna.create_study(storage=url, load_if_exists=True, **options)
-    except Exception as error:  # Each database driver has its own.
-        raise ConfigError(f"storage: cannot open it: {str(error).splitlines()[0]}") from error
-    if (folder / "best.yaml").exists() and not study.trials:
-        raise ConfigError(f"output: {folder} holds the best.yaml of another search. Choose a new folder.")
-    _check_unchanged(study, config, distributions, seeds)
-    states = optuna.trial.TrialState
-
-    def words_of(params: Mapping[str, Any]) -> list[str]:
-        return [*words, *(f"--{name}={value}" for name, value in params.items())]
-
-    while (done := len(spaces.ended(study))) < trials:
-        if (trial := spaces.new_trial(optuna, study, distributions)) is None:
-            print("Every point of the space has been tried.")
-            break
-        scores, root = [], folder / f"trial_{trial.number}"
-        print(f"Trial {done + 1} of {trials}, in {root}: {trial.params}")
-        try:
-            for seed in seeds:
-                scorer = _Scorer(trial, seed == seeds[0])
-                more = [f"--data.seed={seed}", f"--trainer.default_root_dir={root}", "--data.test_episodes=0"]
-                more.append("--data.test_envs=null")
-                RLCLI(args=["fit", *words_of(trial.params), *more], trainer_defaults={"callbacks": [scorer]})
-                if not scorer.validations:
-                    raise RunError("A search needs validation, and the run had none.")
-                if not scorer.returns:
-                    raise RunError("No policy kept to the agent's limits in validation.")
-                scores.append(max(scorer.returns))
-                if scorer.pruned:
-                    break
-        except Exception as error:
-            _log.error("Trial %d failed: %r", done + 1, error)
-            study.tell(trial, state=states.FAIL)
-        except BaseException:
-            trial.set_user_attr("interrupted", True)
-            study.tell(trial, state=states.FAIL)
-            study.enqueue_trial(trial.params)
-            raise
-        else:
-            study.tell(trial, *((None, states.PRUNED) if scorer.pruned else (statistics.mean(scores),)))
-    if not study.get_trials(states=[states.COMPLETE]):
-        raise RunError("Every trial failed; the messages above say why.")
-    parts = merge(words_of(study.best_params)).parts
-    best = {key: value for key, value in configs.read(config).items() if key.partition(".")[0] not in BASES}
-    best |= {name: names.plain(part.to_config(), tuples=True) for name, part in parts.items()}
-    write_files({folder / "best.yaml": configs.dump(credentials.hide(best)).encode()})
-    print(f"Best validation return: {study.best_value:.5g}\nConfig: {folder / 'best.yaml'}")
-    return {
-        name: configs.parse_option(v) if isinstance(v, str) else v for name, v in study.best_params.items()
-    }

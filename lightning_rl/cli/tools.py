@@ -20,11 +20,10 @@ _TAKES_MANY = {("collect", "ckpt_path"), ("sweep", "seeds"), ("report", "runs")}
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        unknown = message.partition("unrecognized arguments: ")[2].split(" ")[0].split("=")[0]
-        raise ConfigError(f"{message}.{suggestion(unknown, self._option_string_actions)}")
+        raise ConfigError(f"{message}.")
 
 
-def _number(text: str) -> Any:
+def _number(text: str) -> int:
     value = int(text) if text.isdecimal() else configs.parse_option(text)
     if type(value) is not int:
         raise argparse.ArgumentTypeError(f"{text} is not a whole number")
@@ -50,7 +49,11 @@ def run(command: str, words: list[str]) -> None:
     parser.add_argument(
         "--import", action="append", default=[], metavar="MODULE", help="A module of yours to import."
     )
-    arguments = vars(parser.parse_args(words))
+    parsed, unknown = parser.parse_known_args(words)
+    arguments = vars(parsed)
+    if unknown:
+        hint = suggestion(unknown[0].partition("=")[0], [f"--{name}" for name in (*arguments, "help")])
+        raise ConfigError(f"unrecognized arguments: {' '.join(unknown)}.{hint}")
     names.allow_only(())
     for module in arguments.pop("import"):
         names.allow_module(module)

@@ -61,7 +61,7 @@ class _Parser(LightningArgumentParser):
 
     parts: Mapping[str, Part] = {}
 
-    def dump(self, namespace: jsonargparse.Namespace, format: str = "parser_mode", **kwargs: Any) -> str:  # type: ignore[override]
+    def dump(self, namespace: jsonargparse.Namespace, format: str = "parser_mode", **kwargs: Any) -> str:
         format = "yaml" if kwargs.get("with_comments") else format  # No other format has them.
         text = super().dump(namespace, format, **kwargs)
         if not self.parts:  # The parser of one class, within the command's.

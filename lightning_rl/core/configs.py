@@ -20,7 +20,7 @@ class _Loader(yaml.SafeLoader):
 
     _depth = 0
 
-    def compose_node(self, parent: Any, index: Any) -> Any:
+    def compose_node(self, parent: yaml.Node | None, index: yaml.Node | int | None) -> yaml.Node:
         self._depth += 1
         if self._depth > MAX_DEPTH:
             raise yaml.YAMLError(f"it is nested more than {MAX_DEPTH} levels deep")
@@ -28,7 +28,7 @@ class _Loader(yaml.SafeLoader):
         self._depth -= 1
         return node
 
-    def compose_document(self) -> Any:
+    def compose_document(self) -> yaml.Node | None:
         # Aliases let a few lines stand for billions of values, or contain themselves.
         document = super().compose_document()
         nodes = [document]
@@ -47,11 +47,11 @@ class _Loader(yaml.SafeLoader):
 
 
 class _Dumper(yaml.SafeDumper):
-    def ignore_aliases(self, data: Any) -> bool:
+    def ignore_aliases(self, data: object) -> bool:
         return True
 
 
-def _float(loader: _Loader, node: Any) -> float | str:
+def _float(loader: _Loader, node: yaml.ScalarNode) -> float | str:
     if ":" in node.value:
         return node.value
     value = loader.construct_yaml_float(node)
@@ -59,12 +59,12 @@ def _float(loader: _Loader, node: Any) -> float | str:
     return int(value) if "e" in node.value.lower() and value.is_integer() and abs(value) < 1e16 else value
 
 
-def _int(loader: _Loader, node: Any) -> int | str:
+def _int(loader: _Loader, node: yaml.ScalarNode) -> int | str:
     # YAML 1.1 would read the code 010 as 8, and the time 12:30 as 750.
     return node.value if re.search(r"^[-+]?0\d|:", node.value) else loader.construct_yaml_int(node)
 
 
-def _tuple(loader: _Loader, node: Any) -> tuple[Any, ...]:
+def _tuple(loader: _Loader, node: yaml.SequenceNode) -> tuple[Any, ...]:
     return tuple(loader.construct_sequence(node, deep=True))
 
 
@@ -94,7 +94,7 @@ def parse_option(text: str) -> Any:
     return text
 
 
-def dump(value: Any, *, line: bool = False) -> str:
+def dump(value: object, *, line: bool = False) -> str:
     """Plain data as YAML that `parse` turns into the same. With `line`, it has the form of an option."""
     options: dict[str, Any] = {"default_flow_style": True, "width": math.inf} if line else {}
     text = yaml.dump(value, Dumper=_Dumper, sort_keys=False, **options)

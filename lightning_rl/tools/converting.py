@@ -5,7 +5,7 @@ import pathlib
 from lightning_rl.checkpoint.io import write_files
 from lightning_rl.core import configs
 from lightning_rl.errors import ConfigError
-from lightning_rl.tools.playing import PathLike
+from lightning_rl.tools.paths import PathLike
 from lightning_rl.tools.sb3_models import convert_model
 from lightning_rl.tools.sb3_settings import ALGORITHMS, zoo_config
 
@@ -32,10 +32,9 @@ def convert(
             its `obs_rms`, its `clip_obs` and its `epsilon`; or `none` if it did not normalise observations.
     """
     path, target = pathlib.Path(source), pathlib.Path(output)
-    if (
-        not path.exists() and path.with_name(f"{path.name}.zip").exists()
-    ):  # As `model.save("name")` writes it.
-        path = path.with_name(f"{path.name}.zip")
+    zipped = path.with_name(f"{path.name}.zip")  # As `model.save("name")` writes it.
+    if not path.exists() and zipped.exists():
+        path = zipped
     if target.exists():
         raise ConfigError(f"output: {output} exists already. Choose another name, or delete it.")
     if path.suffix.lower() in (".yml", ".yaml"):

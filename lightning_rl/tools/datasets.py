@@ -2,6 +2,7 @@
 
 import copy
 import numbers
+import os
 import pathlib
 import tempfile
 import warnings
@@ -16,9 +17,10 @@ from lightning_rl.core.names import Component
 from lightning_rl.core.seeds import derive, isolated
 from lightning_rl.errors import ConfigError, RLError, check_int, require
 from lightning_rl.module import RLModule
-from lightning_rl.specs import pick
+from lightning_rl.specs import Space, pick
 from lightning_rl.tools.env_specs import spec_as_json
-from lightning_rl.tools.playing import PathLike, episode, saved_factory, single_env
+from lightning_rl.tools.paths import PathLike
+from lightning_rl.tools.playing import episode, saved_factory, single_env
 
 
 def collect_dataset(
@@ -49,7 +51,7 @@ def collect_dataset(
         raise ConfigError(f"dataset must be an id such as pendulum/mixed-v0, got {dataset}.") from error
     if (folder := minari.storage.get_dataset_path(dataset)).exists():
         raise ConfigError(f"dataset: {dataset} exists already. Choose another id or version.")
-    paths: Any = ckpt_path if isinstance(ckpt_path, (list, tuple)) else [ckpt_path]
+    paths = [ckpt_path] if isinstance(ckpt_path, (str, os.PathLike)) else ckpt_path
     agents, factory = [RLModule.load_from_checkpoint(path) for path in paths], saved_factory(paths[0], env)
     buffers, max_steps = [], check_int("max_steps", max_steps)
     metadata = {"dataset_id": dataset, "minari_version": minari.__version__}
@@ -103,6 +105,6 @@ def _kept(infos: Sequence[dict[str, Any]], mask: str | None) -> dict[str, np.nda
     return kept | ({mask: np.stack([info[mask] for info in infos])} if mask and mask in infos[0] else {})
 
 
-def _stacked(space: Any, values: Sequence[Any]) -> Any:
+def _stacked(space: Space, values: Sequence[Any]) -> Any:
     paths = {key: path for key, path, _ in space.leaves(())}
     return space.assemble((), lambda key, leaf: np.array([pick(v, paths[key]) for v in values], leaf.dtype))

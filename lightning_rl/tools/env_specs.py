@@ -4,8 +4,10 @@ import dataclasses
 import functools
 import json
 import sys
+from collections.abc import Callable
 from typing import Any
 
+import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec, WrapperSpec
 
 from lightning_rl.core import credentials, names
@@ -13,7 +15,7 @@ from lightning_rl.envs.factory import ENV_KINDS, WRAPPER_KINDS, EnvFactory
 from lightning_rl.envs.repeat import ActionRepeat
 
 
-def spec_as_json(env: Any, factory: EnvFactory) -> str:
+def spec_as_json(env: gym.Env, factory: EnvFactory) -> str:
     """Describe an env that `factory` has made. A `TypeError` says why Gymnasium could not make it again."""
     makers = [names.resolve_component("wrappers", wrapper, WRAPPER_KINDS) for wrapper in factory.wrappers]
     if factory.action_repeat > 1:
@@ -21,7 +23,7 @@ def spec_as_json(env: Any, factory: EnvFactory) -> str:
     # `env.spec` would lack the arguments of most wrappers, and would move a `TimeLimit` inside the others.
     outer: list[WrapperSpec] = []
     for entry, arguments in map(_entry, reversed(makers)):
-        if entry != _entry(type(env))[0]:
+        if not isinstance(env, gym.Wrapper) or entry != _entry(type(env))[0]:
             raise TypeError(f"{entry} is no wrapper class")
         outer.insert(0, WrapperSpec(type(env).__name__, entry, arguments))
         env = env.env
@@ -47,7 +49,7 @@ def _inner_spec(env: Any, factory: EnvFactory) -> EnvSpec:
     return dataclasses.replace(spec, additional_wrappers=env.spec.additional_wrappers)
 
 
-def _entry(maker: Any) -> tuple[str, dict[str, Any]]:
+def _entry(maker: Callable[..., object]) -> tuple[str, dict[str, Any]]:
     """The entry point of a class or function, and the arguments that are bound to it."""
     bare = getattr(maker, "func", maker)
     name = getattr(bare, "__name__", "")

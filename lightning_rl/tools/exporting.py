@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.export import ExportedProgram
 from tqdm.auto import tqdm
 
 from lightning_rl.checkpoint.io import write_files
@@ -25,7 +26,7 @@ from lightning_rl.module import RLModule
 from lightning_rl.policy.inference import act, infer
 from lightning_rl.policy.probing import random_inputs
 from lightning_rl.specs import Key, pick
-from lightning_rl.tools.playing import PathLike, output_file
+from lightning_rl.tools.paths import PathLike, output_file
 
 Runner = Callable[[Sequence[Tensor]], Sequence[Any]]
 
@@ -43,9 +44,8 @@ class Deployed(nn.Module):
         self._held |= {key: moments.shift.dtype for key, moments in normalised if key in self._held}
         self._held |= {STATE: torch.float32} if agent.policy.state_size else {}
         self.inputs = list(self._held)
-        self.outputs = list(
-            self._infer(random_inputs(agent.policy, np.random.default_rng(0), 2, 1.0).values())
-        )
+        example = random_inputs(agent.policy, np.random.default_rng(0), 2, 1.0)
+        self.outputs = list(self._infer(example.values()))
 
     def _infer(self, tensors: Iterable[Tensor]) -> Fields:
         pairs = zip(self._held.items(), tensors, strict=True)
@@ -105,7 +105,7 @@ def _loaded(ckpt_path: PathLike, simplify: bool) -> RLModule:
 
 
 def _checked(
-    agent: RLModule, values: bool, convert: Callable[..., tuple[bytes, Runner]], progress: Any
+    agent: RLModule, values: bool, convert: Callable[..., tuple[bytes, Runner]], progress: tqdm
 ) -> bytes:
     deployed, rng = Deployed(_in_float32(agent), values).eval(), np.random.default_rng(0)
     progress.update()
@@ -131,17 +131,18 @@ def _in_float32(agent: RLModule) -> RLModule:
     return narrow
 
 
-def _to_program(program: Any, _: Deployed, metadata: dict[str, str]) -> tuple[bytes, Runner]:
+def _to_program(program: ExportedProgram, _: Deployed, metadata: dict[str, str]) -> tuple[bytes, Runner]:
     for part in program.graph_module.modules():
-        for node in part.graph.nodes if isinstance(part, torch.fx.GraphModule) else ():
-            node.meta.pop("stack_trace", None)  # It names this machine's files, and quotes their lines.
+        if isinstance(part, torch.fx.GraphModule):
+            for node in part.graph.nodes:
+                node.meta.pop("stack_trace", None)  # It names this machine's files, and quotes their lines.
     torch.export.save(program, file := io.BytesIO(), extra_files=metadata)
     file.seek(0)
     module = torch.export.load(file).module()
     return file.getvalue(), lambda tensors: module(*tensors)
 
 
-def _to_onnx(program: Any, deployed: Deployed, metadata: dict[str, str]) -> tuple[bytes, Runner]:
+def _to_onnx(program: ExportedProgram, deployed: Deployed, metadata: dict[str, str]) -> tuple[bytes, Runner]:
     passes = require("onnxscript", "onnx", "Exporting to ONNX").ir.passes.common
     runtime = require("onnxruntime", "onnx", "Exporting to ONNX")
     inputs, outputs = ([".".join(key) for key in keys] for keys in (deployed.inputs, deployed.outputs))

@@ -1,10 +1,9 @@
 """A saved agent in one env of its own, step by step."""
 
-import os
-import pathlib
 from collections.abc import Iterator
 from typing import Any
 
+from gymnasium import Env
 from gymnasium.vector import VectorEnv
 
 from lightning_rl.checkpoint import arguments, io
@@ -15,18 +14,7 @@ from lightning_rl.envs.wrappers import unscaled_rewards
 from lightning_rl.errors import ConfigError
 from lightning_rl.module import RLModule
 from lightning_rl.policy.inference import numeric_action
-
-PathLike = str | os.PathLike[str]
-
-
-def output_file(output: PathLike, *endings: str) -> pathlib.Path:
-    """The path of a file to write, checked before the work begins."""
-    path = pathlib.Path(output)
-    if path.is_dir():
-        raise ConfigError(f"output: {output} is a folder. Name a file that ends in {' or '.join(endings)}.")
-    if path.suffix.lower() not in endings:
-        raise ConfigError(f"output must end in {' or '.join(endings)}, got {output}.")
-    return path
+from lightning_rl.tools.paths import PathLike
 
 
 def saved_factory(ckpt_path: PathLike, env: Component | None) -> EnvFactory:
@@ -41,7 +29,7 @@ def saved_factory(ckpt_path: PathLike, env: Component | None) -> EnvFactory:
     return EnvFactory(options.pop("env", env), **options)
 
 
-def single_env(factory: EnvFactory, agent: RLModule, **env_kwargs: Any) -> Any:
+def single_env(factory: EnvFactory, agent: RLModule, **env_kwargs: Any) -> Env:
     """One env that fits the agent."""
     env = factory.single(**env_kwargs)
     if isinstance(env, VectorEnv):
@@ -52,7 +40,7 @@ def single_env(factory: EnvFactory, agent: RLModule, **env_kwargs: Any) -> Any:
 
 def episode(
     agent: RLModule,
-    env: Any,
+    env: Env,
     seed: int,
     max_steps: int,
     *,
@@ -70,7 +58,7 @@ def episode(
     yield None, observation, 0.0, False, False, info
     state = {} if state is None else state
     for step in range(1, max_steps + 1):
-        mask = info.get(agent.spec.action_mask)
+        mask = info.get(agent.spec.action_mask) if agent.spec.action_mask else None
         if agent.spec.text_columns:  # An env takes their numbers.
             action = numeric_action(agent, observation, deterministic, mask, state)
         else:

@@ -6,9 +6,10 @@ import pathlib
 import sys
 import tempfile
 from collections.abc import Iterable, Iterator
-from typing import Any
+from types import ModuleType
 
 import gymnasium as gym
+import numpy as np
 from tqdm.auto import tqdm
 
 from lightning_rl.checkpoint.io import write_files
@@ -19,7 +20,8 @@ from lightning_rl.errors import ConfigError, RLError, check_int, require
 from lightning_rl.module import RLModule
 from lightning_rl.multiagent.env import TeamEnv
 from lightning_rl.multiagent.players import Player
-from lightning_rl.tools.playing import PathLike, episode, output_file, saved_factory, single_env
+from lightning_rl.tools.paths import PathLike, output_file
+from lightning_rl.tools.playing import episode, saved_factory, single_env
 
 
 def record(
@@ -47,17 +49,11 @@ def record(
     film(agent, factory, output, seeds, check_int("max_steps", max_steps), show_progress=True)
 
 
-def writer_for(output: PathLike) -> Any:
+def writer_for(output: PathLike) -> ModuleType:
     """The library that writes such a file."""
     output_file(output, ".mp4", ".gif")
     require("imageio_ffmpeg", "video", "Recording")
     return require("imageio.v2", "video", "Recording")
-
-
-def unused(path: pathlib.Path) -> pathlib.Path:
-    """`path`, or if a file has that name, the first free one of `NAME-v1`, `NAME-v2` and so on."""
-    versions = (path.with_stem(f"{path.stem}-v{number}") for number in itertools.count(1))
-    return next(free for free in itertools.chain([path], versions) if not free.exists())
 
 
 def film(
@@ -82,38 +78,38 @@ def film(
         write_files({path: encode(pictures, env.metadata.get("render_fps") or 30)})
 
 
-def as_gif(pictures: Iterable[Any], fps: float) -> bytes:
+def as_gif(pictures: Iterable[np.ndarray], fps: float) -> bytes:
     """`[height, width, 3]` pictures as a GIF that loops."""
     options = {"format": "GIF", "duration": max(1000 / fps, 20), "loop": 0}
     return writer_for("film.gif").mimwrite("<bytes>", [picture.copy() for picture in pictures], **options)
 
 
-def _as_mp4(pictures: Iterable[Any], fps: float) -> bytes:
+def _as_mp4(pictures: Iterable[np.ndarray], fps: float) -> bytes:
     with tempfile.TemporaryDirectory() as folder:
         draft = pathlib.Path(folder, "film.mp4")
         with writer_for(draft).get_writer(draft, fps=fps, macro_block_size=2) as writer:
             for picture in pictures:
                 writer.append_data(picture)
-        try:  # The writer does not notice if FFmpeg fails after it was given the last picture.
+        try:  # The writer raises nothing if FFmpeg fails after it was given the last picture.
             require("imageio_ffmpeg", "video", "Recording").count_frames_and_secs(draft)
         except RuntimeError as error:
             raise RLError(f"FFmpeg could not finish {draft}. Is that disk full?") from error
         return draft.read_bytes()
 
 
-def _steps(agent: RLModule, env: Any, seed: int, max_steps: int) -> Iterator[Any]:
+def _steps(agent: RLModule, env: gym.Env, seed: int, max_steps: int) -> Iterator[object]:
     if isinstance(env, TeamEnv):
         return itertools.islice(env.moves(Player("The agent", agent), seed), max_steps + 1)
     return episode(agent, env, seed, max_steps)
 
 
-def _render(env: Any) -> Any:
+def _render(env: gym.Env) -> np.ndarray:
     try:
-        picture = env.render()
+        picture: object = env.render()
     except NotImplementedError:
         picture = None
     except gym.error.DependencyNotInstalled as error:
         raise ConfigError(f"env cannot render: {error}") from error
     if picture is None:
         raise ConfigError("env: its render method gives no picture in rgb_array mode.")
-    return picture
+    return np.asarray(picture)

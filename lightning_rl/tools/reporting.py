@@ -88,7 +88,7 @@ def _cells(runs: Sequence[Run], total: int) -> str:
     return f"{count} | {where} | {middle} | {f'{low} to {high}' if len(runs) > 1 else 'one run'}"
 
 
-def _number(value: Any) -> str:
+def _number(value: np.ndarray) -> str:
     """One decimal, or three digits where that would hide the difference between rates or losses."""
     return f"{value:.1f}" if abs(value) >= 10 else str(float(f"{value:.3g}"))
 

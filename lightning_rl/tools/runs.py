@@ -20,6 +20,8 @@ _INCIDENTAL = ("test_episodes", "save_buffer", "buffer_dir", "frames_per_log", "
 # Those that may change when a run is made longer.
 _FREE = ("total_frames", "frames_per_epoch", "seed")
 _UNSET = "unset"
+#: The note of a log that has no session.json, such as that of a test.
+_UNLINKED: dict[str, Any] = {"parent": None, "start": 0, "end": None, "precision": "32-true"}
 
 Rows = list[dict[str, float]]
 
@@ -56,12 +58,11 @@ class _Session:
         if self.parent is None:
             return self.rows
         # What a killed run logged after its last checkpoint has been done again.
-        start = self.note.get("start", self.trained[0]["step"] - 1)
-        return [row for row in self.parent.history() if row["step"] <= start] + self.rows
+        return [row for row in self.parent.history() if row["step"] <= self.note["start"]] + self.rows
 
     def is_continued_by(self, child: "_Session") -> bool:
         """Whether `child` is the same run, and not a branch of one that is complete in itself."""
-        if self.note.get("end") is None or child.folder.parent.name == "resumed":
+        if self.note["end"] is None or child.folder.parent.name == "resumed":
             return True
         ours, theirs = ({k: v for k, v in s.options.items() if k not in _FREE} for s in (self, child))
         return child.note["start"] == self.note["end"] and ours == theirs
@@ -74,17 +75,12 @@ def _sessions(files: set[pathlib.Path]) -> list[_Session]:
         resumed = file.parent.parent.name == "resumed"
         return (file.parents[2], int(file.parent.name.rpartition("_")[2])) if resumed else (file.parent, -1)
 
-    named: dict[Any, _Session] = {}
-    latest: dict[pathlib.Path, Any] = {}
+    named: dict[str, _Session] = {}
     for file in sorted(files, key=order):
-        path, run = file.with_name("session.json"), order(file)[0]
-        # Without a note, a folder under `resumed` follows the one before it.
-        note: Any = (
-            json.loads(path.read_bytes()) if path.exists() else {"name": file, "parent": latest.get(run)}
-        )
-        rows = _rows(file, note.get("start", 0))
-        named[note["name"]] = _Session(file.parent, note, rows, _options(file.parent, note))
-        latest[run] = note["name"]
+        path = file.with_name("session.json")
+        note: dict[str, Any] = json.loads(path.read_bytes()) if path.exists() else _UNLINKED
+        options = _options(file.parent) | {"precision": note["precision"]}
+        named[note.get("name", str(file))] = _Session(file.parent, note, _rows(file, note["start"]), options)
     for session in named.values():
         parent = named.get(session.note["parent"])
         while parent and not parent.trained:
@@ -95,7 +91,7 @@ def _sessions(files: set[pathlib.Path]) -> list[_Session]:
     return [session for session in named.values() if session.trained]
 
 
-def read_runs(folders: Sequence[Any], metric: str) -> list[Run]:
+def read_runs(folders: Sequence[str | pathlib.Path], metric: str) -> list[Run]:
     """Every training run in or below the folders, with its curve of `metric`."""
     files: set[pathlib.Path] = set()
     for folder in map(pathlib.Path, folders):
@@ -112,7 +108,7 @@ def read_runs(folders: Sequence[Any], metric: str) -> list[Run]:
         points, clock = (_column(rows, name) for name in (metric, "time/elapsed"))
         seconds = np.interp(list(points), [0, *clock], [0, *clock.values()])
         options, curve = dict(session.options), (np.array([*points]), seconds, np.array([*points.values()]))
-        is_finished = session.note.get("end") is not None
+        is_finished = session.note["end"] is not None
         runs.append(Run(session.folder, is_finished, options.pop("seed", None), options, *curve))
     if metric not in seen:
         raise ConfigError(f"No training run there has logged {metric}.{suggestion(metric, seen)}")
@@ -140,7 +136,7 @@ def _column(rows: Rows, name: str) -> dict[float, float]:
     return dict(sorted({row["step"]: row[name] for row in rows if name in row}.items()))
 
 
-def _options(folder: pathlib.Path, note: dict[str, Any]) -> dict[str, Any]:
+def _options(folder: pathlib.Path) -> dict[str, Any]:
     file = folder / "config.yaml"
     config = configs.parse(file.read_bytes()) if file.exists() else {}
     if "class_path" in config.get("model", ()) and "init_args" in config["data"]:
@@ -149,7 +145,6 @@ def _options(folder: pathlib.Path, note: dict[str, Any]) -> dict[str, Any]:
     else:  # A run from Python, or from a command with classes of its own.
         file = folder / "hparams.yaml"
         options = (configs.parse(file.read_bytes()) if file.exists() else None) or {}
-    options["precision"] = note.get("precision") or config.get("trainer", {}).get("precision") or "32-true"
     return {name: value for name, value in options.items() if name not in _INCIDENTAL}
 
 

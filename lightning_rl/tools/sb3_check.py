@@ -37,18 +37,15 @@ def check(
         divisor: What the source divides its observations by.
     """
     spec, rng = agent.policy.spec, np.random.default_rng(0)
+    acting = (key for key in weights if key.startswith(_ACTING) and key.endswith("weight"))
+    layers = [key.removesuffix("weight") for key in acting]
     for spread in (1.0, 30.0):
         seen = random_inputs(agent.policy, rng, _ROWS, spread)[("observation",)]
         x = _features(seen, spec.observation, statistics) / divisor
-        *hidden, last = (
-            key.removesuffix("weight")
-            for key in weights
-            if key.startswith(_ACTING) and key.endswith("weight")
-        )
-        for name in (*hidden, last):
+        for name in layers:
             x = x @ weights[f"{name}weight"].double().T + weights[f"{name}bias"]
-            x = x if name == last else getattr(nn, activation)()(x)
-        theirs = _actions(x, spec.action, is_squashed=last.startswith("actor."))
+            x = x if name == layers[-1] else getattr(nn, activation)()(x)
+        theirs = _actions(x, spec.action, is_squashed=layers[-1].startswith("actor."))
         ours = np.reshape([agent.act(row) for row in seen.numpy()], theirs.shape)
         low, high = spec.action.bounds()
         tolerance = 1e-3 * (high - low).ravel() if spec.action.is_box else 0

@@ -23,7 +23,7 @@ from torch import Tensor
 from lightning_rl.errors import ConfigError
 from lightning_rl.networks.encoders import MIN_IMAGE_SIDE
 from lightning_rl.specs import Space
-from lightning_rl.tools.playing import PathLike
+from lightning_rl.tools.paths import PathLike
 
 PICKLED = ":serialized:"
 _SAVE = (
@@ -51,36 +51,35 @@ def literals(entry: Mapping[str, Any] | None) -> list[Any]:
     return [value for code, value, _ in listing if re.search("INT|UNICODE|BYTE", code.name)]
 
 
-def read_space(saved: Mapping[str, Any], role: str) -> Space:
+def read_space(saved: Mapping[str, Any], side: str) -> Space:
     """The space of the `observation` or of the `action`."""
-    text = saved[f"{role}_space"]
+    text = saved[f"{side}_space"]
     kind, shape = text[":type:"].rstrip("'>").rpartition(".")[2], tuple(text.get("_shape") or ())
 
-    def numbers(name: str, unknown: float | None = None) -> Any:
+    def numbers(name: str, unknown: float | None = None) -> np.ndarray:
         # NumPy shortens the text of a long array, but Gymnasium adds that of equal bounds.
         written = str(text.get(name, 0))
         written = str(text.get(f"{name}_repr") or written) if "..." in written else written
         if "..." in written and unknown is None:
-            raise ConfigError(f"The model's {role} space is too large to be read without unpickling.")
+            raise ConfigError(f"The model's {side} space is too large to be read without unpickling.")
         values: list[Any] = [unknown] if "..." in written else re.sub(r"[][,]", " ", written).split()
         values = [value == "True" for value in values] if text["dtype"] == "bool" else values
         return np.resize(np.array(values, text["dtype"]), shape)
 
     space: spaces.Space[Any]
     if kind == "Box":
-        unknown = np.inf if role == "observation" and "float" in text["dtype"] else None
+        unknown = np.inf if side == "observation" and "float" in text["dtype"] else None
         space = spaces.Box(
             numbers("low", unknown and -unknown), numbers("high", unknown), shape, text["dtype"]
         )
     elif kind in ("Discrete", "MultiDiscrete") and not numbers("start").any():
-        space = (
-            spaces.Discrete(int(text["n"])) if kind == "Discrete" else spaces.MultiDiscrete(numbers("nvec"))
-        )
+        is_single = kind == "Discrete"
+        space = spaces.Discrete(int(text["n"])) if is_single else spaces.MultiDiscrete(numbers("nvec"))
     elif kind == "MultiBinary":
         space = spaces.MultiBinary(shape)
     else:
-        raise ConfigError(f"The model's {role} is a {kind}. Only a Box, or choices that start at 0, convert.")
-    if (found := Space.of(space, role)).is_image and sorted(shape)[-2] >= MIN_IMAGE_SIDE:
+        raise ConfigError(f"The model's {side} is a {kind}. Only a Box, or choices that start at 0, convert.")
+    if (found := Space.of(space, side)).is_image and sorted(shape)[-2] >= MIN_IMAGE_SIDE:
         raise ConfigError("The model sees images. Only an MlpPolicy on vectors converts.")
     return found
 

@@ -21,7 +21,7 @@ from lightning_rl.networks.bodies import StackedLinear
 from lightning_rl.networks.normalizers import EPSILON
 from lightning_rl.networks.target import Target
 from lightning_rl.specs import EnvSpec, Space
-from lightning_rl.tools.playing import PathLike
+from lightning_rl.tools.paths import PathLike
 from lightning_rl.tools.sb3_check import check
 from lightning_rl.tools.sb3_files import PICKLED, literals, read_model, read_space, read_statistics
 from lightning_rl.tools.sb3_settings import ALGORITHMS, translate
@@ -69,23 +69,24 @@ def convert_model(
                 raise ConfigError(f"env does not fit the model: its {obstacle}.")
         is_same = (own.action, own.observation.dtype) == (spec.action, spec.observation.dtype)
         spec = own if is_same and own.observation.is_box else spec
-    agent = getattr(lightning_rl, ALGORITHMS[algorithm][0])(**model)
+    agent = getattr(lightning_rl, ALGORITHMS[algorithm].agent)(**model)
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         agent.build_for(spec)
         _fill(agent, actor, critics, weights | variables, divisor)
-    for normalizer in agent.policy.normalizer.by_key.values():
-        state: dict[str, Any] = {
-            "mean": moments["mean"],
-            "variance": moments["var"] + moments["epsilon"] - EPSILON,
-        }
-        state |= {"count": max(saved["num_timesteps"], 1), "clip": float(moments["clip_obs"])}
-        normalizer.set_extra_state(state)
+    if moments:
+        (normalizer,) = agent.policy.normalizer.by_key.values()
+        variance = moments["var"] + moments["epsilon"] - EPSILON
+        state = {"count": max(saved["num_timesteps"], 1), "clip": float(moments["clip_obs"])}
+        normalizer.set_extra_state(state | {"mean": moments["mean"], "variance": variance})
         normalizer.commit(lightning_rl.Ranks())
     check(agent, weights, model["activation"], moments, divisor)
     agent.frames, data["total_frames"] = saved["num_timesteps"], max(saved["num_timesteps"], 1)
-    section = {"version": VERSION, "agent": arguments.record(agent), "precision": "32-true"}
-    section |= {
-        "data": {"class_path": names.dotted(RLDataModule), "init_args": data},
+    section = {
+        "version": VERSION,
+        "agent": arguments.record(agent) | {"settings": {}},
+        "data": {"class_path": names.dotted(RLDataModule), "init_args": data, "settings": {}},
+        "session": None,
+        "precision": "32-true",
         "resolved": {"seed": 0},
     }
     checkpoint = {"state_dict": pack(agent.state_dict()), SECTION: section, "epoch": 0, "global_step": 0}
@@ -140,9 +141,7 @@ def _networks(algorithm: str, weights: Mapping[str, Tensor]) -> tuple[Layers, li
 
 def _settings(algorithm: str, saved: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any], list[str]]:
     given = {name: value for name, value in saved.items() if not _RECORDS.fullmatch(name)}
-    policy = {
-        name: value for name, value in given.pop("policy_kwargs", {}).items() if name not in _IN_WEIGHTS
-    }
+    policy = {k: v for k, v in given.pop("policy_kwargs", {}).items() if k not in _IN_WEIGHTS}
     notes = []
     if "cg_max_steps" in given:
         notes.append("the algorithm, TRPO. The policy is the same, and training goes on with PPO.")
@@ -152,10 +151,8 @@ def _settings(algorithm: str, saved: Mapping[str, Any]) -> tuple[dict[str, Any],
             given[name] = float(constant[1])
     if "train_freq" in given:
         found = literals(given["train_freq"])
-        counts, units = (
-            [v for v in found if isinstance(v, int)],
-            [v for v in found if v in ("step", "episode")],
-        )
+        counts = [value for value in found if isinstance(value, int)]
+        units = [value for value in found if value in ("step", "episode")]
         if counts and units:
             given["train_freq"] = (counts[0], units[0])
         else:

@@ -4,46 +4,35 @@ import ast
 import math
 import re
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from lightning_rl.errors import ConfigError, suggestion
+
+
+class Algorithm(NamedTuple):
+    """Our agent for one of their algorithms, the defaults of its MLP, and its own defaults."""
+
+    agent: str
+    widths: list[int]
+    activation: str
+    defaults: dict[str, Any]
+
 
 _ROLLOUT = {"gamma": 0.99, "ent_coef": 0.0, "vf_coef": 0.5, "max_grad_norm": 0.5}
 _REPLAY = {"gamma": 0.99, "buffer_size": 10**6, "learning_starts": 100, "batch_size": 256, "tau": 0.005}
 _REPLAY |= {"train_freq": 1, "gradient_steps": 1, "n_steps": 1}
-#: For each algorithm: our agent, the defaults of its MLP, and its own defaults.
-ALGORITHMS: dict[str, tuple[str, list[int], str, dict[str, Any]]] = {
-    "ppo": (
-        "PPO",
-        [64, 64],
-        "Tanh",
-        _ROLLOUT
-        | {
-            "learning_rate": 3e-4,
-            "n_steps": 2048,
-            "batch_size": 64,
-            "n_epochs": 10,
-            "gae_lambda": 0.95,
-            "clip_range": 0.2,
-        },
-    ),
-    "a2c": ("A2C", [64, 64], "Tanh", _ROLLOUT | {"learning_rate": 7e-4, "n_steps": 5, "gae_lambda": 1.0}),
-    "sac": ("SAC", [256, 256], "ReLU", _REPLAY | {"learning_rate": 3e-4, "ent_coef": "auto"}),
-    "td3": ("TD3", [400, 300], "ReLU", _REPLAY | {"learning_rate": 1e-3}),
-    "ddpg": ("DDPG", [400, 300], "ReLU", _REPLAY | {"learning_rate": 1e-3}),
-    "dqn": (
-        "DQN",
-        [64, 64],
-        "ReLU",
-        _REPLAY
-        | {
-            "learning_rate": 1e-4,
-            "batch_size": 32,
-            "tau": 1.0,
-            "train_freq": 4,
-            "target_update_interval": 10_000,
-        },
-    ),
+_PPO = _ROLLOUT | {"learning_rate": 3e-4, "n_steps": 2048, "batch_size": 64, "n_epochs": 10}
+_PPO |= {"gae_lambda": 0.95, "clip_range": 0.2}
+_A2C = _ROLLOUT | {"learning_rate": 7e-4, "n_steps": 5, "gae_lambda": 1.0}
+_DQN = _REPLAY | {"learning_rate": 1e-4, "batch_size": 32, "tau": 1.0, "train_freq": 4}
+_DQN |= {"target_update_interval": 10_000}
+ALGORITHMS = {
+    "ppo": Algorithm("PPO", [64, 64], "Tanh", _PPO),
+    "a2c": Algorithm("A2C", [64, 64], "Tanh", _A2C),
+    "sac": Algorithm("SAC", [256, 256], "ReLU", _REPLAY | {"learning_rate": 3e-4, "ent_coef": "auto"}),
+    "td3": Algorithm("TD3", [400, 300], "ReLU", _REPLAY | {"learning_rate": 1e-3}),
+    "ddpg": Algorithm("DDPG", [400, 300], "ReLU", _REPLAY | {"learning_rate": 1e-3}),
+    "dqn": Algorithm("DQN", [64, 64], "ReLU", _DQN),
 }
 _MODEL = {name: name for name in ("gamma", "tau", "gae_lambda", "max_grad_norm", "target_noise_clip")}
 _MODEL |= {
@@ -59,9 +48,11 @@ _DATA |= {"n_epochs": "passes", "n_timesteps": "total_frames"}
 _EPSILON = {"exploration_initial_eps": 1.0, "exploration_final_eps": 0.05, "exploration_fraction": 0.1}
 
 
-def zoo_config(algorithm: str, entries: Any, env: str | None) -> tuple[dict[str, Any], list[str]]:
+def zoo_config(
+    algorithm: str, entries: Mapping[Any, Any], env: str | None
+) -> tuple[dict[str, Any], list[str]]:
     """The config for one entry of an RL Zoo file, and what it leaves out."""
-    entries = {str(name): entry for name, entry in entries.items()} if isinstance(entries, Mapping) else {}
+    entries = {str(name): entry for name, entry in entries.items()}
     if env is None and len(entries) == 1:
         (env,) = entries
     if not isinstance(entry := entries.get(env or ""), Mapping):
@@ -77,13 +68,15 @@ def zoo_config(algorithm: str, entries: Any, env: str | None) -> tuple[dict[str,
         lost.append(
             "the unit of log_std_init: here it is half the range of an action, and there the env's own."
         )
-    agent = {"class_path": ALGORITHMS[algorithm][0], "init_args": model}
+    agent = {"class_path": ALGORITHMS[algorithm].agent, "init_args": model}
     return {"model": agent, "data": {"env": env} | data}, lost
 
 
 def translate(algorithm: str, given: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any], list[str]]:
     """The agent's arguments, the data's, and the settings that have no counterpart."""
-    rest = ALGORITHMS[algorithm][3] | {name: value for name, value in given.items() if value is not None}
+    rest = ALGORITHMS[algorithm].defaults | {
+        name: value for name, value in given.items() if value is not None
+    }
     model = {ours: _schedule(rest.pop(name)) for name, ours in _MODEL.items() if name in rest}
     data = {ours: _whole(rest.pop(name)) for name, ours in _DATA.items() if name in rest}
     data["num_envs"] = envs = int(rest.pop("n_envs", 1))
@@ -103,9 +96,8 @@ def translate(algorithm: str, given: Mapping[str, Any]) -> tuple[dict[str, Any],
     for theirs, ours in (("norm_obs", "normalize_observations"), ("norm_reward", "normalize_rewards")):
         if normalize and (normalize is True or normalize.pop(theirs, True)):
             model[ours] = True
-    rest |= (
-        {f"normalize.{key}": value for key, value in normalize.items()} if isinstance(normalize, dict) else {}
-    )
+    if isinstance(normalize, dict):
+        rest |= {f"normalize.{key}": value for key, value in normalize.items()}
     if frames := rest.pop("frame_stack", None):
         data["wrappers"] = [{"class": "FrameStackObservation", "stack_size": frames, "padding_type": "zero"}]
     rest |= {f"policy_kwargs.{key}": value for key, value in policy.items()}
@@ -117,26 +109,17 @@ def translate(algorithm: str, given: Mapping[str, Any]) -> tuple[dict[str, Any],
     same |= {"optimize_memory_usage": (False,), "target_update_interval": (1,), "target_entropy": ("auto",)}
     if rest.get("use_sde") and "log_std" in model:  # It then scales another kind of noise.
         rest["policy_kwargs.log_std_init"] = model.pop("log_std")
-    return (
-        model,
-        data,
-        [f"{name}: {value}" for name, value in rest.items() if value not in same.get(name, ())],
-    )
+    lost = [f"{name}: {value}" for name, value in rest.items() if value not in same.get(name, ())]
+    return model, data, lost
 
 
 def _replay(algorithm: str, rest: dict[str, Any], model: dict[str, Any], data: dict[str, Any]) -> None:
-    model["n_step"], frequency, updates = (
-        rest.pop("n_steps"),
-        rest.pop("train_freq"),
-        rest.pop("gradient_steps"),
-    )
+    model["n_step"] = rest.pop("n_steps")
+    frequency, updates = rest.pop("train_freq"), rest.pop("gradient_steps")
     count, unit = frequency if isinstance(frequency, (list, tuple)) else (frequency, "step")
     if unit != "step":
-        rest["train_freq"], count, updates = (
-            f"{count} {unit}; there is one update for each frame instead",
-            1,
-            -1,
-        )
+        rest["train_freq"] = f"{count} {unit}; there is one update for each frame instead"
+        count, updates = 1, -1
     data["frames_per_cycle"] = cycle = count * data["num_envs"]
     data["updates_per_frame"] = ratio = 1.0 if updates < 0 else updates / cycle
     if algorithm == "dqn":
@@ -159,25 +142,19 @@ def _replay(algorithm: str, rest: dict[str, Any], model: dict[str, Any], data: d
 
 
 def _networks(algorithm: str, policy: dict[str, Any], model: dict[str, Any]) -> None:
-    _, widths, activation, _ = ALGORITHMS[algorithm]
-    widths = policy.pop("net_arch", widths)
+    widths = policy.pop("net_arch", ALGORITHMS[algorithm].widths)
     if isinstance(widths, list) and len(widths) == 1 and isinstance(widths[0], dict):
         (widths,) = widths
-    critic: Any
-    actor, critic = (
-        (widths["pi"], widths.get("vf", widths.get("qf"))) if isinstance(widths, dict) else (widths,) * 2
-    )
-    model["hidden"], model["activation"] = (
-        list(actor),
-        policy.pop("activation_fn", activation).rpartition(".")[2],
-    )
+    actor = widths["pi"] if isinstance(widths, dict) else widths
+    critic: Any = widths.get("vf", widths.get("qf")) if isinstance(widths, dict) else widths
+    model["hidden"] = list(actor)
+    model["activation"] = policy.pop("activation_fn", ALGORITHMS[algorithm].activation).rpartition(".")[2]
     if critic != actor:
         model["critic_network"] = {"class": "MLP", "hidden": list(critic), "activation": model["activation"]}
-    own = (
-        {"ortho_init": "orthogonal_init", "log_std_init": "log_std"}
-        if algorithm in ("ppo", "a2c")
-        else {"n_critics": "critics"}
-    )
+    if algorithm in ("ppo", "a2c"):
+        own = {"ortho_init": "orthogonal_init", "log_std_init": "log_std"}
+    else:
+        own = {"n_critics": "critics"}
     model |= {ours: policy.pop(theirs) for theirs, ours in own.items() if theirs in policy}
 
 

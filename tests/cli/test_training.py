@@ -211,7 +211,7 @@ def test_a_signal_finishes_the_cycle_saves_and_exits_non_zero(number):
     with subprocess.Popen([sys.executable, "-m", "lightning_rl", *words.split()]) as process:
         while not LAST.exists() and process.poll() is None:
             time.sleep(0.02)
-        with pytest.raises(SystemExit, match="1"):  # The running process has claimed the file.
+        with pytest.raises(SystemExit, match="1"):  # The running process has locked the file.
             cli("fit --ckpt_path", LAST)
         os.kill(process.pid, number)
         assert process.wait(60) == 128 + number
@@ -230,7 +230,7 @@ def test_a_few_kills(mode):
 
 @pytest.mark.slow
 @pytest.mark.skipif(sys.platform == "win32", reason="forks")
-def test_the_kills_notice_a_resume_that_is_not_exact(monkeypatch):
+def test_the_kills_detect_a_resume_that_is_not_exact(monkeypatch):
     monkeypatch.setitem(kill_and_resume.MODES, "inline", ["--data.save_buffer=false"])
     with pytest.raises(AssertionError, match="The weights differ"):
         kill_and_resume.main("inline", kills=1)

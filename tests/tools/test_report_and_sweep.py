@@ -27,6 +27,11 @@ def log(folder, returns, first=100, env="Env-v0", seed=0, **model):
     (folder / "config.yaml").write_text(yaml.safe_dump(config))
 
 
+def link(folder, parent=None, start=0, end=None):
+    note = {"name": folder, "parent": parent, "start": start, "end": end, "precision": "32-true"}
+    pathlib.Path(folder, "session.json").write_text(json.dumps(note))
+
+
 def test_interquartile_mean():
     assert interquartile_mean(np.array([100, 1, 3, 2, 4, -50, 0, 9])) == 2.5
 
@@ -48,6 +53,9 @@ def test_a_resumed_run_replaces_what_was_logged_after_its_checkpoint():
     log("run", [1, 2, -3, -4])
     log("run/resumed/version_2", [3, -4], first=300)
     log("run/resumed/version_10", [4, 5], first=400)
+    link("run")
+    link("run/resumed/version_2", "run", 200)
+    link("run/resumed/version_10", "run/resumed/version_2", 300)
     (run,) = read_runs(["run"], "val/return")
     assert run.values.tolist() == [1, 2, 3, 4, 5]
 
@@ -193,6 +201,11 @@ def test_a_sweep_keeps_to_its_own_folder_and_study():
     with pytest.raises(RLError, match="Choose a new folder"):
         sweep("c.yaml", ".", space=space)
     sweep("c.yaml", space=space)
+    for other in ({"model.lr": [0.2]}, space | {"model.gamma": {"low": 0.1, "high": 0.9}}):
+        with pytest.raises(RLError, match=r"space: the search so far differs in model\.(gamma|lr)"):
+            sweep("c.yaml", space=other)
+    with pytest.raises(RLError, match=r"seeds: the search so far used \[0\]"):
+        sweep("c.yaml", space=space, seeds=[1])
     with pytest.raises(RLError, match=r"best\.yaml of another search"):
         sweep("c.yaml", space={"model.lr": [0.2]}, storage="sqlite:///other.db")
     add("model.gamma: 0.5")
@@ -218,8 +231,7 @@ def test_runs_that_share_a_seed_are_named_by_folder():
     for name, score in (("before", 116), ("after", 2925)):
         for seed in (0, 1):
             log(folder := f"runs/{name}/seed_{seed}/logs/version_1", [0, score], seed=seed)
-            note = {"name": folder, "parent": None, "end": 200}
-            pathlib.Path(folder, "session.json").write_text(json.dumps(note))
+            link(folder, end=200)
     wanted = [["PPO Env-v0 in after", "2", "200", "2925.0"], ["PPO Env-v0 in before", "2", "200", "116.0"]]
     assert rows_of(report("runs")) == wanted
     log("runs/after/seed_1/logs/version_0", [3], seed=1)  # It was killed before its first checkpoint.
@@ -279,15 +291,8 @@ def test_two_groups_never_share_a_label():
 @pytest.mark.filterwarnings("ignore:Checkpoint directory")
 def test_every_run_counts_once_in_its_own_group():
     def fit(root, *words):
-        main(
-            [
-                "fit",
-                "--config=c.yaml",
-                "--data.seed=0",
-                *[f"--trainer.default_root_dir={root}"] * bool(root),
-                *words,
-            ]
-        )
+        where = [f"--trainer.default_root_dir={root}"] if root else []
+        main(["fit", "--config=c.yaml", "--data.seed=0", *where, *words])
         return root and f"--ckpt_path={next(pathlib.Path(root).rglob('last.ckpt'))}"
 
     def curves(*folders):
@@ -306,18 +311,9 @@ def test_every_run_counts_once_in_its_own_group():
     assert sum("precision=bf16-mixed" in label for label in groups) == 1
 
 
-def test_a_search_notices_another_space_or_other_seeds():
-    space = {"model.gamma": {"low": 0.5, "high": 0.9}}
-    sweep("c.yaml", space=space, trials=1)
-    for other in ({"model.gamma": {"low": 0.1, "high": 0.9}}, space | {"model.lr": [0.1]}):
-        with pytest.raises(RLError, match=r"space: the search so far differs in model\.(gamma|lr)"):
-            sweep("c.yaml", space=other, trials=1)
-    with pytest.raises(RLError, match=r"seeds: the search so far used \[0\]"):
-        sweep("c.yaml", space=space, trials=1, seeds=[1])
-
-
-def test_a_sweep_without_a_test_succeeds(capsys):
-    add("data.test_episodes: 0")
+def test_a_sweep_needs_neither_an_agent_nor_a_test(capsys):
+    data = {"env": "CartPole-v1", "total_frames": 64, "val_episodes": 0, "test_episodes": 0}
+    pathlib.Path("c.yaml").write_text(yaml.safe_dump({"data": data, "trainer": {"accelerator": "cpu"}}))
     main(["sweep", "--config", "c.yaml", "--seeds", "0"])
     assert "{0: nan}" in capsys.readouterr().out
 
