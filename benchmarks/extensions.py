@@ -28,6 +28,7 @@ from lightning_rl import (
     RLDataModule,
     RLModule,
 )
+from lightning_rl.trainer.data import data_internals
 
 Scores = dict[str, float]
 NORMALIZED = {"normalize_observations": True, "normalize_rewards": True}
@@ -41,7 +42,7 @@ class LateCosts(L.Callback):
 
     def on_train_batch_end(self, trainer: Any, agent: Any, *_: Any) -> None:
         cost = trainer.callback_metrics.pop("train/total_cost", None)
-        if cost is not None and agent.frames > 0.8 * trainer.datamodule.settings.total_frames:
+        if cost is not None and agent.frames > 0.8 * data_internals(trainer.datamodule).settings.total_frames:
             self.costs.append(cost.item())
 
 

@@ -4,8 +4,8 @@ from typing import cast
 
 from lightning.pytorch import Trainer
 
-from lightning_rl.datamodule import RLDataModule
 from lightning_rl.module import RLModule
+from lightning_rl.trainer.data import DataInternals, data_internals
 
 
 def agent_of(trainer: Trainer) -> RLModule:
@@ -13,6 +13,6 @@ def agent_of(trainer: Trainer) -> RLModule:
     return cast(RLModule, trainer.lightning_module)
 
 
-def data_of(trainer: Trainer) -> RLDataModule:
-    """The data module that it was given."""
-    return trainer.datamodule  # type: ignore[attr-defined]
+def data_of(trainer: Trainer) -> DataInternals:
+    """What is behind the data module that it was given."""
+    return data_internals(trainer.datamodule)  # type: ignore[attr-defined]

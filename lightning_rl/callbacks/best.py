@@ -17,6 +17,7 @@ from lightning_rl.callbacks.attached import agent_of, data_of
 from lightning_rl.checkpoint import io
 from lightning_rl.core.statistics import margin
 from lightning_rl.trainer import earlier
+from lightning_rl.trainer.agent import agent_internals
 
 #: A close call is decided on this many times `val_episodes` further episodes.
 _FURTHER = 5
@@ -82,7 +83,7 @@ class BestCheckpoint(ModelCheckpoint):
         if not self._unjudged:
             self._scores, self.best_k_models, self.best_model_path = {}, {}, ""
         agent = agent_of(trainer)
-        if trainer.ckpt_path or agent.is_warm or agent.came_built:
+        if trainer.ckpt_path or agent.is_warm or agent_internals(agent).came_built:
             self._unjudged.append(self.format_checkpoint_name({}, ".start") if self._unjudged else path)
             trainer.save_checkpoint(self._unjudged[-1], weights_only=True)
         self.best_model_path = path if self._unjudged else ""
@@ -163,7 +164,7 @@ class BestCheckpoint(ModelCheckpoint):
         count = data.settings.val_episodes
         episodes = range(count, count + _FURTHER * count) if further else range(count)
         with _acting_as(trainer, path) as fits, torch.autocast(agent.device.type, enabled=False):
-            played = data.play(agent, "val", episodes).episodes if fits else {}
+            played = data.play(agent_internals(agent), "val", episodes).episodes if fits else {}
             scores = self._scored(trainer, played)
             return scores if further or scores is None else self._with_sure_costs(trainer, scores)
 

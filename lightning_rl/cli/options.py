@@ -24,6 +24,7 @@ from lightning_rl.core import configs, credentials, names
 from lightning_rl.datamodule import RLDataModule
 from lightning_rl.errors import ConfigError
 from lightning_rl.module import RLModule
+from lightning_rl.trainer.data import data_internals
 
 BASES: dict[str, type[names.RecordsArguments]] = {"model": RLModule, "data": RLDataModule}
 #: The Trainer's options that a resumed run inherits. Hardware and stopping limits are left out.
@@ -88,9 +89,9 @@ def _choose(parts: dict[str, Part], typed: dict[str, Part]) -> None:
     config = dataclasses.replace(part, fixed=False, base=part.resolve()).to_config()
     names.allow_only([*part.strings(), config["class_path"]])
     data = cast(RLDataModule, part.resolve()(**part.revived(config["init_args"])))
-    spec, num_envs = data.inspect()
-    is_fixed = "num_envs" in part.arguments or num_envs > 1 or data.shares_env
-    given = part.arguments | {"total_frames": data.settings.total_frames}
+    spec, num_envs = data_internals(data).inspect()
+    is_fixed = "num_envs" in part.arguments or num_envs > 1 or data_internals(data).shares_env
+    given = part.arguments | {"total_frames": data_internals(data).settings.total_frames}
     parts["model"].class_path, *chosen = choose(spec, num_envs if is_fixed else None, given)
     flags = [f"--model {parts['model'].class_path}"]
     for name, arguments in zip(BASES, chosen, strict=True):

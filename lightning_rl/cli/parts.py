@@ -95,7 +95,7 @@ class Part:
     def written(self, arguments: dict[str, Any]) -> dict[str, Any]:
         """The parser's arguments, without the defaults that it has filled in."""
         cls = self.resolve()
-        return {k: v for k, v in arguments.items() if k in self.arguments or not cls.is_default(k, v)}
+        return {k: v for k, v in arguments.items() if k in self.arguments or not names.is_default(cls, k, v)}
 
     def tells_defaults_apart(self) -> bool:
         """Whether an agent may act otherwise if its defaults are written out, as they then count as set."""

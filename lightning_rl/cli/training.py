@@ -31,6 +31,8 @@ from lightning_rl.core import configs, credentials, names
 from lightning_rl.datamodule import RLDataModule
 from lightning_rl.errors import ConfigError, RLError, suggestion
 from lightning_rl.module import RLModule
+from lightning_rl.trainer.agent import agent_internals
+from lightning_rl.trainer.data import data_internals
 from lightning_rl.trainer.refusals import strategy_refusal
 from lightning_rl.trainer.signals import Stopped
 
@@ -187,7 +189,7 @@ class RLCLI(LightningCLI):
         with limits.within(size_limit):
             made = cls(**part.revived(parsed))
         if isinstance(made, RLModule):
-            made.size_limit = size_limit
+            agent_internals(made).size_limit = size_limit
         return made
 
     def instantiate_trainer(self, **kwargs: Any) -> Trainer:
@@ -205,7 +207,7 @@ class RLCLI(LightningCLI):
             logger = TensorBoardLogger if module_available("tensorboard") else CSVLogger
             kwargs["logger"] = logger(root, name)
         if options.enable_checkpointing is not False:
-            validates = self.datamodule.evaluates("val") and options.limit_val_batches != 0
+            validates = data_internals(self.datamodule).evaluates("val") and options.limit_val_batches != 0
             callbacks += savers(callbacks + others, folder, given.save_every_minutes, validates=validates)
         has_bar = any(isinstance(callback, ProgressBar) for callback in callbacks + others)
         if options.enable_progress_bar is not False and not has_bar:
@@ -242,9 +244,9 @@ class RLCLI(LightningCLI):
         path = getattr(trainer.checkpoint_callback, "best_model_path", "")
         path = trainer.strategy.broadcast(path) or None
         lines = []
-        if self.datamodule.evaluates("test"):
+        if data_internals(self.datamodule).evaluates("test"):
             (self.result,) = trainer.test(self.model, self.datamodule, ckpt_path=path, verbose=False)
-            lines = list(_summary(self.result, self.datamodule.settings.test_episodes))
+            lines = list(_summary(self.result, data_internals(self.datamodule).settings.test_episodes))
             for name, limit in self.model.extensions.limits().items():
                 lines.append(f"Test {name}: {self.result[f'test/{name}']:.3g} (limit: {limit:g})")
         if trainer.is_global_zero:

@@ -21,6 +21,7 @@ from lightning_rl.specs import Space, pick
 from lightning_rl.tools.env_specs import spec_as_json
 from lightning_rl.tools.paths import PathLike
 from lightning_rl.tools.playing import episode, saved_factory, single_env
+from lightning_rl.trainer.agent import agent_internals
 
 
 def collect_dataset(
@@ -58,7 +59,7 @@ def collect_dataset(
     with isolated(seed, torch.device("cpu")), single_env(factory, agents[0]) as made:
         spec = factory.spec_of(made)
         for agent in agents:
-            agent.check_can_act(spec)
+            agent_internals(agent).check_can_act(spec)
         try:
             metadata["env_spec"] = spec_as_json(made, factory)
         except TypeError as error:

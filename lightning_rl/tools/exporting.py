@@ -23,10 +23,10 @@ from lightning_rl.core.private_torch import tree_map
 from lightning_rl.envs.layout import ActionCaster, Layout
 from lightning_rl.errors import ConfigError, RunError, require
 from lightning_rl.module import RLModule
-from lightning_rl.policy.inference import act, infer
 from lightning_rl.policy.probing import random_inputs
 from lightning_rl.specs import Key, pick
 from lightning_rl.tools.paths import PathLike, output_file
+from lightning_rl.trainer.agent import agent_internals
 
 Runner = Callable[[Sequence[Tensor]], Sequence[Any]]
 
@@ -37,7 +37,8 @@ class Deployed(nn.Module):
     def __init__(self, agent: RLModule, values: bool) -> None:
         super().__init__()
         # The file holds the parameters of submodules, and critics are needed only for `values`.
-        self.networks, self._agent, self.values = agent if values else agent.policy, [agent], values
+        self.networks, self.values = agent if values else agent.policy, values
+        self._inference = agent_internals(agent).inference()
         self._cast = ActionCaster(agent.policy.spec.action, torch.device("cpu"))
         self._held = {key: dtype for key, (_, dtype) in Layout(agent.policy.spec).inputs().items()}
         normalised = agent.policy.normalizer.by_key.items()
@@ -50,7 +51,7 @@ class Deployed(nn.Module):
     def _infer(self, tensors: Iterable[Tensor]) -> Fields:
         pairs = zip(self._held.items(), tensors, strict=True)
         inputs = {key: tensor.to(dtype) for (key, dtype), tensor in pairs}
-        outputs = infer(self._agent[0], inputs, "exploit", estimate=self.values)
+        outputs = self._inference.infer(inputs, "exploit", estimate=self.values)
         return outputs | self._cast(outputs)
 
     def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
@@ -165,7 +166,11 @@ def _compare(agent: RLModule, deployed: Deployed, run: Runner, inputs: Fields, s
         floats = agent.lr.value.dtype
         held = Layout(agent.policy.spec, floats=floats).inputs() | {STATE: ((), floats)}
         wide = {key: value.to(held[key][1]) for key, value in inputs.items()}
-        predicted = infer(agent, wide, "exploit", estimate=True) if deployed.values else {}
+        predicted = (
+            agent_internals(agent).inference().infer(wide, "exploit", estimate=True)
+            if deployed.values
+            else {}
+        )
     for i in range(len(outputs[0])):
         row = {key: value[i] for key, value in inputs.items()}
         observation = agent.policy.spec.observation.assemble(("observation",), functools.partial(_leaf, row))
@@ -173,7 +178,7 @@ def _compare(agent: RLModule, deployed: Deployed, run: Runner, inputs: Fields, s
             observation[agent.policy.spec.action_mask] = row[MASK]
         state = {"memory": row[STATE][None]} if STATE in row else {}
         if agent.role_team:  # Its own `act` is the whole team's.
-            action = act(agent, observation, True, row.get(MASK), state)
+            action = agent_internals(agent).inference().act(observation, True, row.get(MASK), state)
         else:
             action = agent.act(observation, action_mask=row.get(MASK), state=state)
         expected = {key: pick(action, path) for key, path, _ in agent.policy.spec.action.leaves(("action",))}

@@ -13,8 +13,8 @@ from lightning_rl.envs.factory import EnvFactory
 from lightning_rl.envs.wrappers import unscaled_rewards
 from lightning_rl.errors import ConfigError
 from lightning_rl.module import RLModule
-from lightning_rl.policy.inference import numeric_action
 from lightning_rl.tools.paths import PathLike
+from lightning_rl.trainer.agent import agent_internals
 
 
 def saved_factory(ckpt_path: PathLike, env: Component | None) -> EnvFactory:
@@ -26,7 +26,7 @@ def saved_factory(ckpt_path: PathLike, env: Component | None) -> EnvFactory:
     options = {name: revive(name, saved[name], arguments.KINDS) for name in wanted if saved.get(name)}
     if env is None and "env" not in options:
         raise ConfigError(f"env: {ckpt_path} does not say which env it is for. Pass it.")
-    return EnvFactory(options.pop("env", env), **options)
+    return EnvFactory.of({"env": env} | options)
 
 
 def single_env(factory: EnvFactory, agent: RLModule, **env_kwargs: Any) -> Env:
@@ -34,7 +34,7 @@ def single_env(factory: EnvFactory, agent: RLModule, **env_kwargs: Any) -> Env:
     env = factory.single(**env_kwargs)
     if isinstance(env, VectorEnv):
         raise ConfigError("env gives a vector env, and a single one is needed here. Pass that.")
-    agent.check_can_act(factory.spec_of(env))
+    agent_internals(agent).check_can_act(factory.spec_of(env))
     return env
 
 
@@ -60,7 +60,9 @@ def episode(
     for step in range(1, max_steps + 1):
         mask = info.get(agent.spec.action_mask) if agent.spec.action_mask else None
         if agent.spec.text_columns:  # An env takes their numbers.
-            action = numeric_action(agent, observation, deterministic, mask, state)
+            action = (
+                agent_internals(agent).inference().numeric_action(observation, deterministic, mask, state)
+            )
         else:
             action = agent.act(observation, deterministic=deterministic, action_mask=mask, state=state)
         with unscaled_rewards([env]):

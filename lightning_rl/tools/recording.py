@@ -15,11 +15,10 @@ from tqdm.auto import tqdm
 from lightning_rl.checkpoint.io import write_files
 from lightning_rl.core.names import Component
 from lightning_rl.core.seeds import isolated
+from lightning_rl.envs.adapted import AdaptedEnv
 from lightning_rl.envs.factory import EnvFactory
 from lightning_rl.errors import ConfigError, RLError, check_int, require
 from lightning_rl.module import RLModule
-from lightning_rl.multiagent.env import TeamEnv
-from lightning_rl.multiagent.players import Player
 from lightning_rl.tools.paths import PathLike, output_file
 from lightning_rl.tools.playing import episode, saved_factory, single_env
 
@@ -98,8 +97,8 @@ def _as_mp4(pictures: Iterable[np.ndarray], fps: float) -> bytes:
 
 
 def _steps(agent: RLModule, env: gym.Env, seed: int, max_steps: int) -> Iterator[object]:
-    if isinstance(env, TeamEnv):
-        return itertools.islice(env.moves(Player("The agent", agent), seed), max_steps + 1)
+    if isinstance(env, AdaptedEnv):
+        return itertools.islice(env.moves(agent, seed), max_steps + 1)
     return episode(agent, env, seed, max_steps)
 
 

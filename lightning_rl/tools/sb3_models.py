@@ -12,7 +12,7 @@ from torch import Tensor, nn
 import lightning_rl
 from lightning_rl.checkpoint import arguments
 from lightning_rl.checkpoint.format import SECTION, VERSION, pack
-from lightning_rl.checkpoint.io import AtomicCheckpointIO
+from lightning_rl.checkpoint.io import write
 from lightning_rl.core import names
 from lightning_rl.datamodule import RLDataModule
 from lightning_rl.envs.factory import EnvFactory, named_by_user
@@ -25,6 +25,7 @@ from lightning_rl.tools.paths import PathLike
 from lightning_rl.tools.sb3_check import check
 from lightning_rl.tools.sb3_files import PICKLED, literals, read_model, read_space, read_statistics
 from lightning_rl.tools.sb3_settings import ALGORITHMS, translate
+from lightning_rl.trainer.agent import agent_internals
 
 #: Each linear layer as `[outputs, inputs + 1]`, with the bias last.
 Layers = list[Tensor]
@@ -71,7 +72,7 @@ def convert_model(
         spec = own if is_same and own.observation.is_box else spec
     agent = getattr(lightning_rl, ALGORITHMS[algorithm].agent)(**model)
     with torch.random.fork_rng(devices=[]), torch.no_grad():
-        agent.build_for(spec)
+        agent_internals(agent).build_for(spec)
         _fill(agent, actor, critics, weights | variables, divisor)
     if moments:
         (normalizer,) = agent.policy.normalizer.by_key.values()
@@ -80,7 +81,8 @@ def convert_model(
         normalizer.set_extra_state(state | {"mean": moments["mean"], "variance": variance})
         normalizer.commit(lightning_rl.Ranks())
     check(agent, weights, model["activation"], moments, divisor)
-    agent.frames, data["total_frames"] = saved["num_timesteps"], max(saved["num_timesteps"], 1)
+    agent_internals(agent).assign(frames=saved["num_timesteps"])
+    data["total_frames"] = max(agent.frames, 1)
     section = {
         "version": VERSION,
         "agent": arguments.record(agent) | {"settings": {}},
@@ -91,7 +93,7 @@ def convert_model(
     }
     checkpoint = {"state_dict": pack(agent.state_dict()), SECTION: section, "epoch": 0, "global_step": 0}
     checkpoint |= {"pytorch-lightning_version": lightning.__version__, "hyper_parameters": agent.arguments}
-    AtomicCheckpointIO().save_checkpoint(checkpoint, output.resolve())
+    write(checkpoint, output.resolve())
     return [*lost, "the state of the optimizers" + ("" if agent.on_policy else " and of the target networks")]
 
 

@@ -13,6 +13,7 @@ from lightning_rl.buffers.replay import ReplayBuffer
 from lightning_rl.buffers.rollout import RolloutBuffer
 from lightning_rl.buffers.storage import Allocator, Storage
 from lightning_rl.core.fields import DONE, REWARD, TRUNCATED, VALID, WEIGHT, flatten, to_tensordict
+from lightning_rl.core.ranks import Ranks
 from lightning_rl.needs import Sequences
 from lightning_rl.postproc.nstep import NStep
 
@@ -135,15 +136,15 @@ def test_compact_replay_equals_plain_replay(episodes, capacity):
 
 @given(st.lists(st.integers(0, 9), min_size=1, max_size=4), st.integers(1, 3), st.integers(1, 3))
 def test_dealing_loses_no_row_and_marks_every_seam(lengths, ranks, envs):
-    histories, everything = [], []
+    states, everything = [], []
     for old, length in enumerate(lengths):
         buffer, ids = replay(10), 100 * old + np.arange(length + 1)
         buffer.write(chunk(ids[None]))
-        histories.append(restore.histories(buffer.state_dict()))
+        states.append(buffer.state_dict())
         everything += ids.tolist()
     dealt = []
     for rank in range(ranks):
-        restore.deal(buffer := replay(40 * envs, envs), histories, rank, ranks)
+        (buffer := replay(40 * envs, envs)).redistribute(states, [{}] * len(states), Ranks(rank, ranks))
         for ids, cut in zip(lanes(buffer), lanes(buffer, TRUNCATED), strict=True) if len(buffer) else ():
             assert cut == [b != a + 1 for a, b in zip(ids, [*ids[1:], -1], strict=False)]
             dealt += ids

@@ -8,8 +8,8 @@ import torch
 from gymnasium import spaces
 
 from lightning_rl import DQN, PPO, SAC, RLError, RLModule
-from lightning_rl.trainer.adjustments import AtomicCheckpointIO
 from lightning_rl.cli.main import main
+from lightning_rl.trainer.adjustments import AtomicCheckpointIO
 from tests import toys
 from tests.helpers import REPLAY, SMALL, data_for, digest, fit, trainer
 

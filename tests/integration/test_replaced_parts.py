@@ -27,7 +27,6 @@ from tests.helpers import (
     python,
     rows,
     trained,
-    trainer,
     weights,
 )
 

@@ -1,6 +1,7 @@
 """What the tools leave when they cannot write, and when another's files are in the way."""
 
 import contextlib
+import io
 import os
 import pathlib
 import subprocess
@@ -28,7 +29,8 @@ def little_room():
     before = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (500, before[1]))
     try:
-        yield
+        with contextlib.redirect_stderr(io.StringIO()):  # Pytest would put progress bars in a file.
+            yield
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, before)
 

@@ -7,10 +7,56 @@ from torch import nn
 from lightning_rl import DQN, PPO, RLDataModule, RLError, RLModule
 from tests.helpers import REPLAY, SMALL, assert_same, trained, trainer
 
-ORDINARY = """view recipe postproc compiled warm_start allowance optimizer_config settings factory pipeline
-resources ranks score open play resolve inspect evaluate config engine env buffer_ agent model optimizer step
-state data run fit session all_needs build_for _data _run _fit _agent _needs _head _source _internals
-_architecture _sequences _origin _frames _given _reached _trainer_""".split()
+ORDINARY = [
+    "view",
+    "recipe",
+    "postproc",
+    "compiled",
+    "warm_start",
+    "allowance",
+    "optimizer_config",
+    "settings",
+    "factory",
+    "pipeline",
+    "resources",
+    "ranks",
+    "score",
+    "open",
+    "play",
+    "resolve",
+    "inspect",
+    "evaluate",
+    "config",
+    "engine",
+    "env",
+    "buffer_",
+    "agent",
+    "model",
+    "optimizer",
+    "step",
+    "state",
+    "data",
+    "run",
+    "fit",
+    "session",
+    "all_needs",
+    "build_for",
+    "_data",
+    "_run",
+    "_fit",
+    "_agent",
+    "_needs",
+    "_head",
+    "_source",
+    "_internals",
+    "_architecture",
+    "_sequences",
+    "_origin",
+    "_frames",
+    "_given",
+    "_reached",
+    "_trainer_",
+]
 
 
 def with_ordinary_names(base):
@@ -39,7 +85,14 @@ def test_the_base_classes_add_only_documented_names():
         return {name for name in dir(thing) if name not in dir(base) and not name.startswith(("_rl_", "__"))}
 
     data = RLDataModule("CartPole-v1", total_frames=64)
-    assert added(data, L.LightningDataModule()) == {"arguments", "sets", "frames", "buffer", "spec", "call_envs"}
+    assert added(data, L.LightningDataModule()) == {
+        "arguments",
+        "sets",
+        "frames",
+        "buffer",
+        "spec",
+        "call_envs",
+    }
     defines = "needs build objectives annotate estimates reconfigure followers on_policy data_defaults"
     calls = "warm_default refuse prepare discount act predict build_networks own_modules all_objectives sets"
     holds = "actor arguments policy_arguments gamma n_step max_grad_norm lr frames spec is_warm extensions"

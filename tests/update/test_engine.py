@@ -7,10 +7,9 @@ import torch
 from gymnasium import spaces
 from torch import nn
 
-from lightning_rl import DQN, RLError
+from lightning_rl import DQN, GradientBackend, RLError
 from lightning_rl.compiler.graph import Graph
 from lightning_rl.core.fields import DONE, MASK, flatten, to_tensordict
-from lightning_rl.core.ranks import Ranks
 from lightning_rl.envs.layout import Layout
 from lightning_rl.update import adam
 from lightning_rl.update.adam import AdamStep
@@ -163,7 +162,7 @@ def test_acting_and_updating_stay_on_the_device_and_never_read_a_value(name, mem
         steps = sum(dataclasses.astuple(agent.needs().sequences)[:3])
         batch = {key: value[:steps][None] for key, value in batch.items()}
         batch[("restart",)], batch[("weight",)] = batch[DONE], batch[DONE].float()
-    setting = UpdateContext(agent.prepare, contextlib.nullcontext, 1.0, Ranks(), None)
+    setting = UpdateContext(agent.prepare, contextlib.nullcontext, 1.0, GradientBackend(), None)
     monkeypatch.setattr(adam, "UNFUSED_DEVICES", {"meta"})  # The fused kernel has no meta form.
     engine = engine_for(agent, setting)
     for _ in range(max(step.objective.every for step in engine.steps)):

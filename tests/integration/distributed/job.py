@@ -17,7 +17,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.strategies import DDPStrategy
 from torch import nn
 
-from lightning_rl import DQN, IQL, PPO, SAC
+from lightning_rl import DQN, IQL, PPO, SAC, GradientBackend
 from lightning_rl.core.ranks import Ranks
 from lightning_rl.envs.layout import Layout
 from lightning_rl.networks.normalizers import BoundedRewardNormalizer, Moments
@@ -167,7 +167,8 @@ def cases():
         agent = built(DQN(optimizer="SGD", lr=0.1, **SMALL), spaces.Box(0, 1, (3,)), spaces.Discrete(2))
         batch = Layout(agent.spec).row(16, torch.device("cpu"))
         batch = {k: (torch.randn_like(v) if v.is_floating_point() else v)[part] for k, v in batch.items()}
-        setting = UpdateContext(agent.prepare, contextlib.nullcontext, 0.05, ranks, None)
+        (backend := GradientBackend()).ranks = ranks
+        setting = UpdateContext(agent.prepare, contextlib.nullcontext, 0.05, backend, None)
         engine_for(agent, setting).update(batch)
         return weights(agent.actor).tolist()
 
