@@ -47,6 +47,7 @@ def files():
     ],
     ids=["export", "mp4", "gif", "report"],
 )
+@pytest.mark.usefixtures("capsys")  # Progress bars then go to memory, and not to a file.
 def test_a_full_disk_leaves_the_old_files(write):
     write()
     before = files()
