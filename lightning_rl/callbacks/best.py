@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import os
 from collections.abc import Iterator
 from typing import Any
 
@@ -139,11 +138,13 @@ class BestCheckpoint(ModelCheckpoint):
         if scores is not None and not any(s.shape == scores.shape and np.allclose(s, scores) for s in before):
             if len(paths) > 1:
                 first = self._play(trainer, paths[1])
+                first_wins = _is_as_good(first, scores, within_noise=True)
+                scores = first if first_wins else scores
                 if trainer.is_global_zero:
                     earlier.set_aside(paths[:1], copy=True)  # It was the best for another task.
-                if _is_as_good(first, scores, within_noise=True):
-                    scores = first
-                    _replace(trainer, *paths)
+                    if first_wins:
+                        fs, target = fsspec.url_to_fs(paths[0])
+                        fs.mv(fsspec.url_to_fs(paths[1])[1], target)
             further = self._play(trainer, paths[0], further=True)
             self._scores = {"start": scores, "highest": scores, "further": further}
         if scores is not None:
@@ -206,9 +207,3 @@ def _acting_as(trainer: Trainer, path: str | None) -> Iterator[bool]:
                 except (KeyError, RuntimeError):  # A layer has been replaced since.
                     fits = False
         yield fits
-
-
-def _replace(trainer: Trainer, old: str, new: str) -> None:
-    if trainer.is_global_zero:
-        fs, target = fsspec.url_to_fs(os.fspath(old))
-        fs.mv(fsspec.url_to_fs(new)[1], target)

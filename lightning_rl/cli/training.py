@@ -130,9 +130,8 @@ class RLCLI(LightningCLI):
         kwargs.setdefault("subclass_mode_model", model_class is None)
         model = Part("model", model_class or RLModule, not kwargs["subclass_mode_model"])
         data = Part("data", datamodule_class or RLDataModule, not kwargs["subclass_mode_data"])
-        self._merged = merge(
-            words[len(self._command) :], [model, data], trains=self._command in ([], ["fit"])
-        )
+        trains = self._command in ([], ["fit"])
+        self._merged = merge(words[len(self._command) :], [model, data], trains=trains)
         quiet = {"enable_model_summary": False, "num_sanity_val_steps": 0}
         kwargs["trainer_defaults"] = quiet | (kwargs.get("trainer_defaults") or {})
         defaults: dict[str, Any] = {"save_config_callback": SaveConfig, "parser_class": _Parser}
@@ -227,10 +226,8 @@ class RLCLI(LightningCLI):
         except Stopped as stop:
             trainer, words = self.trainer, ["fit", *imports, "--ckpt_path", stop.path]
             if trainer.world_size > 1:
-                words += [
-                    f"--trainer.devices={trainer.num_devices}",
-                    f"--trainer.num_nodes={trainer.num_nodes}",
-                ]
+                words.append(f"--trainer.devices={trainer.num_devices}")
+                words.append(f"--trainer.num_nodes={trainer.num_nodes}")
             program = self.parser.prog
             start = ["python", sys.argv[0]] if program.endswith(".py") else [program]
             rank_zero_info(f"The command is: {shlex.join([*start, *words])}")
