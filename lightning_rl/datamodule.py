@@ -6,7 +6,6 @@ from typing import Any, Literal
 from lightning.pytorch import LightningDataModule, Trainer
 
 from lightning_rl.buffers.base import Buffer
-from lightning_rl.collect.source import Source
 from lightning_rl.core import credentials, names
 from lightning_rl.envs.calls import Call
 from lightning_rl.errors import RunError
@@ -129,14 +128,14 @@ class RLDataModule(
         self_play: bool | dict | None = None,
         info_keys: Sequence[str] = (),
         info_metrics: dict | None = None,
-        source: names.Component | Source | None = None,
+        source: names.Component | None = None,
         frames_per_cycle: int | None = None,
         cycles_per_step: int = 1,
         batch_size: int | None = None,
         passes: int | None = None,
         updates_per_frame: float | None = None,
         learning_starts: int | None = None,
-        buffer: names.Component | Buffer | None = None,
+        buffer: names.Component | None = None,
         buffer_size: int | None = None,
         buffer_dir: str | None = None,
         buffer_device: Literal["auto", "cpu", "learner"] = "auto",

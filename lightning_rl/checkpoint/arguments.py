@@ -70,7 +70,9 @@ def without_recorders(wrappers: Any) -> Any:
         return wrappers
     kept = []
     for wrapper in wrappers:
-        name = wrapper.get("class") if isinstance(wrapper, dict) else wrapper
+        name = wrapper
+        while isinstance(name, dict):
+            name = name.get("class")
         found = names.resolve("wrappers", name, KINDS) if isinstance(name, str) else None
         if _RECORDERS & {base.__name__ for base in getattr(found, "__mro__", ())}:
             warnings.warn(f"wrappers: the checkpoint's {name} writes files, so it is left out.", stacklevel=1)

@@ -33,6 +33,7 @@ from lightning_rl.errors import ConfigError, RLError, suggestion
 from lightning_rl.module import RLModule
 from lightning_rl.trainer.agent import agent_internals
 from lightning_rl.trainer.data import data_internals
+from lightning_rl.trainer.private_lightning import LeavesCheckpointUnread
 from lightning_rl.trainer.refusals import strategy_refusal
 from lightning_rl.trainer.signals import Stopped
 
@@ -91,7 +92,7 @@ class _Parser(LightningArgumentParser):
         raise ConfigError(" ".join(telling)[:400].replace("Parser key ", "") + hint)
 
 
-class RLCLI(LightningCLI):
+class RLCLI(LeavesCheckpointUnread, LightningCLI):
     """The `fit`, `validate` and `test` commands, as a `LightningCLI` to call or subclass.
 
     It adds the default callbacks, reads files and numbers as `lightning-rl` does, and takes a
@@ -169,9 +170,6 @@ class RLCLI(LightningCLI):
 
     def parse_arguments(self, parser: LightningArgumentParser, args: object) -> None:
         self.config = parser.parse_args([*self._command, *self._merged.argv])
-
-    def _parse_ckpt_path(self) -> None:
-        """Lightning would let the checkpoint override the command line; `merge` has done better."""
 
     def instantiate_classes(self) -> None:
         for name, part in self._merged.parts.items():

@@ -143,6 +143,8 @@ def unbind_from_epochs(averaging: StochasticWeightAveraging) -> None:
     averaging._max_epochs = -1
 
 
-def subcommand_parsers(cli: object) -> list[Any]:
-    """The parsers that a `LightningCLI` has made for its commands."""
-    return list(getattr(cli, "_subcommand_parsers", {}).values())
+class LeavesCheckpointUnread:
+    """A base for a `LightningCLI`, which would let a checkpoint's arguments override the command line."""
+
+    def _parse_ckpt_path(self) -> None:
+        pass

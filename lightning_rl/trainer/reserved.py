@@ -36,7 +36,7 @@ class ReservesNames:
         if name == HOOK_NAME:  # The checks here and in `nn.Module` add up when a cycle is a single frame.
             self.__dict__[name] = value
         elif name in self._rl_reserved:
-            if getattr(self, name, _UNSET) is not value:
+            if vars(self).get(name, _UNSET) is not value:
                 raise self._rl_refusal(name)
         elif name in self._rl_methods and (isinstance(value, nn.Module) or not callable(value)):
             raise self._rl_refusal(name)

@@ -1,5 +1,6 @@
 """Which policy best.ckpt holds. A script decides the policy of each epoch, so the right choice is known."""
 
+import math
 import os
 import pathlib
 import sys
@@ -10,10 +11,12 @@ import lightning as L
 import numpy as np
 import pytest
 import torch
+from gymnasium import spaces
+from tensordict import TensorDict
 
 from lightning_rl import PPO, RLCLI, Imitation, Lagrangian, RLModule, default_callbacks
 from lightning_rl.core.seeds import derive
-from tests.helpers import ROLLOUT, digest, fit, python
+from tests.helpers import ROLLOUT, built, digest, fit, python
 
 pytestmark = pytest.mark.filterwarnings("ignore:Checkpoint directory")
 #: The seeds of a validation's ten episodes.
@@ -149,6 +152,21 @@ def test_imitation_chooses_by_likeness_to_the_expert_and_any_env_reward(env_rewa
     expert = [types.SimpleNamespace(observations=[[1.0], [1.0]], actions=[1], **ends)]
     agent = PPO(hidden=[2], lr=0, extensions=[Imitation(expert, env_reward=env_reward)])
     assert run([3, 1, 2], agent)[0] == arm
+
+
+def test_imitation_compares_only_the_keys_that_its_discriminator_sees():
+    box = spaces.Box(-9, 9, (1,))
+    agent = PPO(critic_keys=["seen"], extensions=[imitation := Imitation([])])
+    built(agent, spaces.Dict(seen=box, hidden=box), spaces.Discrete(2))
+
+    def episode(seen, hidden):
+        observation = {"seen": [[float(seen)]], "hidden": [[float(hidden)]]}
+        outcome = {"done": [[True]], "reward": [[0.0]]}
+        return TensorDict({"observation": observation, "action": [0], "next": outcome}, [1])
+
+    imitation.expert = episode(0, 0)
+    assert imitation.score(episode(0, 5)) == pytest.approx(math.log(2))
+    assert imitation.score(episode(5, 0)) < math.log(2) / 2
 
 
 def test_judging_files_leaves_training_alone():

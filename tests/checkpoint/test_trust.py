@@ -136,9 +136,10 @@ def test_so_is_an_archive_that_unpacks_to_more_than_its_size():
         DQN.load_from_checkpoint("a.ckpt")
 
 
-def test_only_fit_writes_where_a_file_says():
+@pytest.mark.parametrize("name", ["RecordVideo", {"class": "RecordVideo"}], ids=["plain", "nested"])
+def test_only_fit_writes_where_a_file_says(name):
     saved(test_episodes=1)
-    recorder = {"class": "RecordVideo", "video_folder": "elsewhere/films"}
+    recorder = {"class": name, "video_folder": "elsewhere/films"}
     arguments = {"wrappers": [recorder], "buffer_dir": "elsewhere/replay"}
     edit(
         lambda section: section["data"]["init_args"].update(

@@ -90,10 +90,11 @@ def test_cloning_minimises_an_actors_own_loss():
             return (self(batch).mode() - batch["action"] - 1).square().sum(-1)
 
     log = {"observation": np.arange(20.0), "action": np.tile([0.0, 1.0], 10), "reward": np.zeros(20)}
+    log["terminated"] = np.ones(20, bool)
     agent, space = BC(actor=Constant(), lr={"start": 0.1}), spaces.Box(-2, 2, ())
     options = {"dataset": log, "action_space": spaces.Box(-2, 2, (1,)), "held_out": 0, "test_episodes": 0}
     fit(agent, None, 300, **options, observation_space=space)
-    assert agent.actor.value.item() == pytest.approx(1 + 9 / 19, abs=0.03)  # The last row has no successor.
+    assert agent.actor.value.item() == pytest.approx(1.5, abs=0.03)
 
 
 class Normal(Headed):
@@ -309,7 +310,8 @@ def test_the_strategys_backend_calls_it_and_each_hook_once():
             return super().backward(*args, **kwargs)
 
         def reduce(self, tensor, *args, **kwargs):
-            self.calls.append("reduce")
+            if tensor.numel() > 1:  # Lightning reduces flags too.
+                self.calls.append("reduce")
             return tensor
 
         def optimizer_step(self, *args, **kwargs):

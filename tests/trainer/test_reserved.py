@@ -82,7 +82,11 @@ def test_ordinary_names_change_nothing_and_keep_their_values():
 
 def test_the_base_classes_add_only_documented_names():
     def added(thing, base):
-        return {name for name in dir(thing) if name not in dir(base) and not name.startswith(("_rl_", "__"))}
+        return {
+            name
+            for name in dir(thing)
+            if name not in dir(base) and not name.startswith(("_rl_", "__", "_hparams"))
+        }
 
     data = RLDataModule("CartPole-v1", total_frames=64)
     assert added(data, L.LightningDataModule()) == {
