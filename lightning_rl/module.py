@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from lightning_rl.checkpoint import arguments, io, limits
 from lightning_rl.checkpoint.format import upgrade
 from lightning_rl.core import names
+from lightning_rl.core.aliases import ActingState, ActionMask, Observation, PlayerName
 from lightning_rl.core.fields import DISCOUNT, REWARD, TERMINATED, Step
 from lightning_rl.core.seeds import derive
 from lightning_rl.datamodule import RLDataModule
@@ -18,7 +19,7 @@ from lightning_rl.errors import ConfigError, check_int, check_range
 from lightning_rl.needs import Needs
 from lightning_rl.networks.builder import Networks
 from lightning_rl.networks.normalizers import RewardNormalizer
-from lightning_rl.networks.target import Target, updaters
+from lightning_rl.networks.target import Target, Updater, updaters
 from lightning_rl.policy.policy import Policy
 from lightning_rl.schedules import Schedule, Scheduled
 from lightning_rl.specs import EnvSpec
@@ -223,12 +224,12 @@ class RLModule(names.RecordsArguments, ReservesNames, TrainerHooks, reserved=_RE
 
     def act(
         self,
-        observation: Any,
+        observation: Observation,
         *,
         deterministic: bool = True,
-        action_mask: Any = None,
+        action_mask: ActionMask = None,
         state: dict[str, Any] | None = None,
-        player: Any = None,
+        player: PlayerName = None,
     ) -> Any:
         """The action for `env.step`, given one raw observation. What was text in a table is text here.
 
@@ -250,12 +251,12 @@ class RLModule(names.RecordsArguments, ReservesNames, TrainerHooks, reserved=_RE
 
     def forward(
         self,
-        observations: Any,
+        observations: Observation,
         *,
         deterministic: bool = True,
-        action_mask: Any = None,
-        state: Any = None,
-        player: Any = None,
+        action_mask: ActionMask = None,
+        state: ActingState = None,
+        player: PlayerName = None,
     ) -> Any:
         """The actions for a batch of raw observations, as tensors in the env's own nesting and units.
 
@@ -272,12 +273,12 @@ class RLModule(names.RecordsArguments, ReservesNames, TrainerHooks, reserved=_RE
 
     def predict(
         self,
-        observations: Any,
+        observations: Observation,
         *,
         deterministic: bool = True,
-        action_mask: Any = None,
-        state: Any = None,
-        player: Any = None,
+        action_mask: ActionMask = None,
+        state: ActingState = None,
+        player: PlayerName = None,
     ) -> TensorDict:
         """`forward`'s `action`, with the `value`, `q`, `probabilities` and `next.state` that the agent has.
 
@@ -347,7 +348,7 @@ class RLModule(names.RecordsArguments, ReservesNames, TrainerHooks, reserved=_RE
         """`objectives`, with the shared encoder and memory added to the first, then the extensions'."""
         return self._rl_internals.objectives()
 
-    def followers(self) -> Sequence[Any]:
+    def followers(self) -> Sequence[Updater]:
         """The target updaters, each called after every `every` updates. Ours move each `Target`."""
         trained = (p for objective in self.all_objectives() for p in objective.parameters(frozen=True))
         return updaters([module for module in self.own_modules() if isinstance(module, Target)], trained)

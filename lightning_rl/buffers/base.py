@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import numpy as np
 import torch
@@ -10,6 +9,7 @@ from tensordict import TensorDict
 from torch import Tensor
 
 from lightning_rl.core import names
+from lightning_rl.core.aliases import StateDict
 from lightning_rl.core.fields import REWARD, VALID, Fields, flatten, to_tensordict
 from lightning_rl.core.ranks import Ranks
 from lightning_rl.errors import ConfigError, RunError
@@ -54,11 +54,11 @@ class Buffer(names.RecordsArguments, names.Storable):
     def prioritize(self, td_error: Tensor | None) -> None:
         """Take note of the `[rows]` errors on the latest minibatch, if a loss has given any."""
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> StateDict:
         """What it needs to go on exactly, as tensors, arrays and plain data."""
         raise NotImplementedError
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: StateDict) -> None:
         """Undo `state_dict`. A TensorDict comes back as nested dictionaries."""
         raise NotImplementedError
 
@@ -90,7 +90,7 @@ class Buffer(names.RecordsArguments, names.Storable):
     def cut(self, envs: np.ndarray) -> None:
         """Mark the open episodes of these envs (a boolean mask) as truncated."""
 
-    def redistribute(self, states: Sequence[dict[str, Any]], waiting: Sequence[Fields], ranks: Ranks) -> None:
+    def redistribute(self, states: Sequence[StateDict], waiting: Sequence[Fields], ranks: Ranks) -> None:
         """Go on from a run with other numbers of ranks or envs.
 
         Args:

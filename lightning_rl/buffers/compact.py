@@ -2,13 +2,13 @@
 
 import math
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from lightning_rl.buffers.storage import Allocator, Storage, leading
+from lightning_rl.core.aliases import StateDict
 from lightning_rl.core.fields import Fields
 from lightning_rl.specs import Key
 
@@ -130,7 +130,7 @@ class CompactStorage(Storage):
                 rows[key] = pool.frames.index_select(0, rows[key].flatten()).view(-1, *pool.shape)
         return rows
 
-    def state_dict(self, rows: int) -> dict[str, Any]:
+    def state_dict(self, rows: int) -> StateDict:
         pools = [
             {"keys": keys, "shape": pool.shape, "frames": leading(pool.frames, pool.used)}
             for keys, pool in self._pools.items()

@@ -14,6 +14,7 @@ from lightning_rl.buffers.hindsight import ACHIEVED, Hindsight
 from lightning_rl.buffers.priorities import Priorities
 from lightning_rl.buffers.ring import Episodes, Ring
 from lightning_rl.buffers.storage import Storage
+from lightning_rl.core.aliases import StateDict
 from lightning_rl.core.fields import (
     DONE,
     RESTART,
@@ -173,7 +174,7 @@ class ReplayBuffer(Buffer):
         rows[RESTART] = torch.from_numpy(~follows)[..., None].to(rows[REWARD].device)
         return rows
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> StateDict:
         """The rows and their bookkeeping."""
         ring = self.ring
         used = min(int(ring.head.max()), ring.depth) * ring.num_envs
@@ -183,12 +184,12 @@ class ReplayBuffer(Buffer):
             state |= {"masses": self.priorities.masses[:used], "highest": self.priorities.highest}
         return state
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: StateDict) -> None:
         """Put every row back at its position, so that sampling goes on as it would have."""
         self.ring.head, self.ring.tail = state["tail"].copy(), state["tail"].copy()
         self._fill([[(piece, False)] for piece in restore.histories(state)])
 
-    def redistribute(self, states: Sequence[dict[str, Any]], waiting: Sequence[Fields], ranks: Ranks) -> None:
+    def redistribute(self, states: Sequence[StateDict], waiting: Sequence[Fields], ranks: Ranks) -> None:
         self._fill(restore.deal(states, waiting, self.ring.num_envs, ranks))
 
     def _fill(self, plan: restore.Plan) -> None:

@@ -3,11 +3,12 @@
 import dataclasses
 import itertools
 from collections.abc import Sequence
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 
 from lightning_rl.buffers.ring import Ring
+from lightning_rl.core.aliases import StateDict
 from lightning_rl.core.fields import VALID, Fields
 from lightning_rl.core.ranks import Ranks
 
@@ -16,7 +17,7 @@ from lightning_rl.core.ranks import Ranks
 class Piece:
     """Consecutive rows of one env: their indices in the `state_dict` of a buffer or storage."""
 
-    state: dict[str, Any]
+    state: StateDict
     index: np.ndarray
 
 
@@ -24,7 +25,7 @@ class Piece:
 Plan: TypeAlias = list[list[tuple[Piece, bool]]]
 
 
-def histories(state: dict[str, Any]) -> list[Piece]:
+def histories(state: StateDict) -> list[Piece]:
     """Each env's rows in a saved buffer, oldest first."""
     ring = Ring(len(state["head"]), state["depth"])
     spans = enumerate(zip(state["tail"], state["head"], strict=True))
@@ -39,7 +40,7 @@ def _pieces_of(chunk: Fields) -> list[Piece]:
     return [Piece(state, row[keep]) for row, keep in zip(index, valid, strict=True)]
 
 
-def deal(states: Sequence[dict[str, Any]], waiting: Sequence[Fields], num_envs: int, ranks: Ranks) -> Plan:
+def deal(states: Sequence[StateDict], waiting: Sequence[Fields], num_envs: int, ranks: Ranks) -> Plan:
     """Lay the old envs' histories end to end, and give each new env of each rank an equal part.
 
     Wherever a history or a part ends within an episode, that row becomes a truncation.

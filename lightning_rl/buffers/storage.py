@@ -5,13 +5,13 @@ import os
 import shutil
 import tempfile
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from lightning_rl.buffers.base import row_bytes
+from lightning_rl.core.aliases import StateDict
 from lightning_rl.core.fields import Fields
 from lightning_rl.core.memory import check_fits, free_addresses, free_memory
 from lightning_rl.errors import ConfigError
@@ -92,12 +92,12 @@ class Storage:
         where = torch.from_numpy(index).to(self.allocator.device)
         return {key: field.index_select(0, where) for key, field in self.fields.items()}
 
-    def state_dict(self, rows: int) -> dict[str, Any]:
+    def state_dict(self, rows: int) -> StateDict:
         """The first `rows` rows, which share this storage's memory."""
         return {"fields": {key: leading(field, rows) for key, field in self.fields.items()}}
 
     @staticmethod
-    def read_saved(state: dict[str, Any], index: np.ndarray) -> Fields:
+    def read_saved(state: StateDict, index: np.ndarray) -> Fields:
         """`read`, from the `state_dict` of any kind of storage."""
         rows = {key: field[torch.from_numpy(index)] for key, field in state["fields"].items()}
         for pool in state.get("pools", ()):

@@ -14,6 +14,7 @@ from lightning.pytorch.utilities import rank_zero_warn
 
 from lightning_rl.callbacks.attached import agent_of, data_of
 from lightning_rl.checkpoint import io
+from lightning_rl.core.aliases import StateDict
 from lightning_rl.core.statistics import margin
 from lightning_rl.trainer import earlier
 from lightning_rl.trainer.agent import agent_internals
@@ -182,10 +183,10 @@ class BestCheckpoint(ModelCheckpoint):
         over = agent_of(trainer).extensions.excesses(episodes)
         return np.stack([np.nan_to_num(score, nan=np.nanmean(score)), *over], 1)
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> StateDict:
         return super().state_dict() | {"scores": {name: s.tolist() for name, s in self._scores.items()}}
 
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+    def load_state_dict(self, state_dict: StateDict) -> None:
         if state_dict["dirpath"] == self.dirpath:
             super().load_state_dict(state_dict)
         self._scores = {name: np.array(scores) for name, scores in state_dict["scores"].items()}
@@ -194,7 +195,7 @@ class BestCheckpoint(ModelCheckpoint):
 @contextlib.contextmanager
 def _acting_as(trainer: Trainer, path: str | None) -> Iterator[bool]:
     """Give the agent's policies the weights in a file, and then their own again. Says whether they fit."""
-    saved: dict[str, Any] = io.read(path)["state_dict"] if path and trainer.is_global_zero else {}
+    saved: StateDict = io.read(path)["state_dict"] if path and trainer.is_global_zero else {}
     saved = trainer.strategy.broadcast(saved)
     agent = agent_of(trainer)
     policies, fits = [member.policy for member in agent.role_agents], True

@@ -15,6 +15,7 @@ from torch import Tensor
 from lightning_rl.agents.dreamerv3 import DreamerV3
 from lightning_rl.callbacks.attached import data_of
 from lightning_rl.checkpoint.io import write_files
+from lightning_rl.core.aliases import StateDict
 from lightning_rl.core.seeds import isolated
 from lightning_rl.envs.factory import EnvFactory
 from lightning_rl.errors import ConfigError, check_int
@@ -68,7 +69,7 @@ class ImaginationRecorder(Callback):
                 _log(logger, f"imagined/{name}", path, film, agent.frames)
 
     def _films(self, agent: DreamerV3, factory: EnvFactory) -> dict[str, np.ndarray]:
-        state: dict[str, Any] = {}
+        state: StateDict = {}
         with single_env(factory, agent) as env:
             steps = episode(agent, env, 0, self.max_steps, state=state)
             played: list[Any] = [({"observation": copy.deepcopy(s[1])}, state.get("memory")) for s in steps]

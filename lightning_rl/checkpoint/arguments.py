@@ -10,6 +10,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from lightning_rl.core import names
+from lightning_rl.core.aliases import StateDict
 from lightning_rl.errors import ConfigError, suggestion
 
 T = TypeVar("T")
@@ -25,7 +26,7 @@ def record(thing: names.RecordsArguments) -> dict[str, Any]:
     return {"class_path": names.dotted(type(thing)), "init_args": thing.arguments}
 
 
-def rebuild(base: type[T], saved: dict[str, Any], overrides: dict[str, Any]) -> T:
+def rebuild(base: type[T], saved: StateDict, overrides: dict[str, Any]) -> T:
     """Construct the saved class if `base` is one of its bases, and else `base` itself.
 
     A class that has since moved, or was defined in a script, thus loads when it is the one asked.

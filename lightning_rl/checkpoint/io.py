@@ -17,6 +17,7 @@ import torch
 from fsspec.implementations.local import LocalFileSystem
 
 from lightning_rl.checkpoint.format import SECTION, upgrade
+from lightning_rl.core.aliases import Checkpoint
 from lightning_rl.errors import CheckpointError, RLError
 
 _locked: set[str] = set()
@@ -49,7 +50,7 @@ def read(path: str | os.PathLike[str]) -> dict[str, Any]:
     return _unmapped(checkpoint) if mapped else checkpoint
 
 
-def _unmapped(checkpoint: dict[str, Any]) -> dict[str, Any]:
+def _unmapped(checkpoint: Checkpoint) -> dict[str, Any]:
     """A copy in memory, which outlasts the file. Only replay stays mapped, until a fit copies it."""
     ranks = (checkpoint.get(SECTION, {}).get("run") or {}).get("ranks", ())
     return copy.deepcopy(checkpoint, {id(own["buffer"]): own["buffer"] for own in ranks if own["buffer"]})
@@ -121,7 +122,7 @@ def write_files(contents: Mapping[pathlib.Path, bytes]) -> None:
         raise RLError(f"Cannot write {path}: {error.strerror}. Any older file is unchanged.") from error
 
 
-def write(checkpoint: dict[str, Any], path: str | os.PathLike[str], **storage_options: Any) -> None:
+def write(checkpoint: Checkpoint, path: str | os.PathLike[str], **storage_options: Any) -> None:
     """Stream a checkpoint to a neighbouring file, then rename that over the old one.
 
     A crash, a full disk or a denied write leaves the old file as it was, and memory holds no second copy.

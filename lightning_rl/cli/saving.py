@@ -15,6 +15,7 @@ from lightning_rl.callbacks.best import BestCheckpoint
 from lightning_rl.callbacks.defaults import last_saver
 from lightning_rl.checkpoint.format import SECTION
 from lightning_rl.cli.options import INHERITED
+from lightning_rl.core.aliases import Checkpoint
 from lightning_rl.errors import check_range
 from lightning_rl.tools.paths import unused
 from lightning_rl.trainer.reporting import run_directory
@@ -61,12 +62,12 @@ class SaveConfig(SaveConfigCallback):
         path = path if self.overwrite else unused(path)
         self.parser.save(self.config, path, skip_unset=False, overwrite=True, multifile=self.multifile)
 
-    def on_save_checkpoint(self, _: Trainer, __: LightningModule, checkpoint: dict[str, Any]) -> None:
+    def on_save_checkpoint(self, _: Trainer, __: LightningModule, checkpoint: Checkpoint) -> None:
         command = {name: self.config.trainer[name] for name in INHERITED}
         command["save_every_minutes"] = self.config.save_every_minutes
         checkpoint[SECTION] = {"command": command}
 
-    def on_load_checkpoint(self, trainer: Trainer, _: LightningModule, checkpoint: dict[str, Any]) -> None:
+    def on_load_checkpoint(self, trainer: Trainer, _: LightningModule, checkpoint: Checkpoint) -> None:
         # A `ModelCheckpoint` forgets its best score if the run's folder was moved, and in a new run
         # would delete files of the old one.
         for saver in trainer.checkpoint_callbacks:

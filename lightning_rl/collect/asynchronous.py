@@ -22,6 +22,7 @@ from lightning_rl.collect.acting import Acting, tensors_of
 from lightning_rl.collect.collector import Collector
 from lightning_rl.collect.source import Chunk, Request, Source
 from lightning_rl.core import private_torch
+from lightning_rl.core.aliases import StateDict
 from lightning_rl.core.fields import REWARD, VALID
 from lightning_rl.core.seeds import derive, global_state, restore_globals, seed_globals
 from lightning_rl.envs.adapters import open_envs
@@ -58,7 +59,7 @@ class _Host:
         self._arrays, self._index, self._part = arrays, index, part
         self.call, self.close = self._collector.call, self._collector.close
 
-    def start(self, seeds: Sequence[int], block: int, state: dict[str, Any] | None, calls: CallLog) -> int:
+    def start(self, seeds: Sequence[int], block: int, state: StateDict | None, calls: CallLog) -> int:
         self._block, self._collector.envs.calls = block, calls
         seed_globals(derive(seeds[0], "acting"))
         if state is None:
@@ -82,7 +83,7 @@ class _Host:
             arrays[key][block, self._part, :steps] = value.cpu().numpy()
         return chunk.env_warnings
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> StateDict:
         return self._collector.state_dict() | {"random": global_state(_CPU)}
 
 
@@ -142,7 +143,7 @@ class AsyncCollector(Source):
     def start(self, seeds: Sequence[int]) -> None:
         self.restore({"workers": [None] * len(self._pool.workers), "chunks": []}, seeds)
 
-    def restore(self, state: dict[str, Any], seeds: Sequence[int]) -> int:
+    def restore(self, state: StateDict, seeds: Sequence[int]) -> int:
         self._pool.seeds = list(seeds)
         for worker, part, own in zip(self._pool.workers, self._pool.parts, state["workers"], strict=True):
             worker.call("start", seeds[part], 0, own, self.calls)
@@ -210,7 +211,7 @@ class AsyncCollector(Source):
             self._receive(order)
         return [result for results in self._pool.ask_all("call", call) for result in results]
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> StateDict:
         """Waits for the chunks in flight and saves them too. The run is not changed by that."""
         chunks = [{"fields": c.fields, "lost": c.lost} for c in map(self._receive, self._orders)]
         return {"workers": self._pool.ask_all("state_dict"), "chunks": chunks}

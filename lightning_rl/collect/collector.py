@@ -8,6 +8,7 @@ import torch
 
 from lightning_rl.collect.acting import Acting
 from lightning_rl.collect.source import Chunk, Request, Source
+from lightning_rl.core.aliases import StateDict
 from lightning_rl.core.fields import DONE, EXPLORATION, MASK, STATE, VALID, mark_truncated
 from lightning_rl.envs.base import Envs
 from lightning_rl.envs.calls import Call
@@ -102,11 +103,11 @@ class Collector(Source):
         row = self._row
         return MASK in row and not (row[MASK].any(-1) | row[DONE][:, 0]).all()
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> StateDict:
         states = {_SAVED_AS[key]: state.clone() for key, state in self.acting.states.items()}
         return {"envs": self.envs.state_dict(), "memory": None, "lost": self._lost} | states
 
-    def restore(self, state: dict[str, Any], seeds: Sequence[int]) -> int:
+    def restore(self, state: StateDict, seeds: Sequence[int]) -> int:
         lost = self.envs.restore(state["envs"], seeds)
         for key, tensor in self.acting.states.items():
             if (saved := state.get(_SAVED_AS[key])) is not None:

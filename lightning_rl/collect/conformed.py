@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from lightning_rl.collect.source import Chunk, Request, Source
+from lightning_rl.core.aliases import ActionMask, Observation, StateDict
 from lightning_rl.core.fields import DONE, METRICS, REWARD, TERMINATED, TRUNCATED, VALID, Fields, flatten
 from lightning_rl.envs.calls import CallLog
 from lightning_rl.envs.checks import outside
@@ -52,7 +53,7 @@ class Conformed(Source):
         chosen: list[Fields] = []
 
         @torch.no_grad()
-        def act(observations: Any, action_mask: Any = None) -> Any:
+        def act(observations: Observation, action_mask: ActionMask = None) -> Any:
             inputs = self._inference.read(observations, action_mask, None, batch=(self._num_envs,))
             with Mode(policy := self._inference.policy, training=False):
                 action = policy.forward(inputs, "random" if len(chosen) < request.random_steps else "explore")
@@ -111,10 +112,10 @@ class Conformed(Source):
         fields |= {key: torch.where(same[key], raw[key], fields[key]) for key in raw}
         return all(equal.all() for equal in same.values())
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> StateDict:
         return {"own": self._source.state_dict(), "lost": self._lost}
 
-    def restore(self, state: dict[str, Any], seeds: Sequence[int]) -> int:
+    def restore(self, state: StateDict, seeds: Sequence[int]) -> int:
         lost = self._source.restore(state["own"], seeds)
         self._lost = np.ones(len(seeds), bool) if lost else state["lost"]
         return lost

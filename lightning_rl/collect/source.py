@@ -9,6 +9,7 @@ import numpy as np
 from gymnasium import spaces
 
 from lightning_rl.core import names
+from lightning_rl.core.aliases import StateDict
 from lightning_rl.core.fields import Fields
 from lightning_rl.envs.calls import Call, CallLog
 from lightning_rl.envs.faults import Fault
@@ -104,18 +105,18 @@ class Source(names.RecordsArguments, names.Storable):
         """
         raise NotImplementedError
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> StateDict:
         """What it needs to go on exactly, as tensors, arrays and plain data."""
         return {}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: StateDict) -> None:
         """Undo `state_dict`. It is called after `start`."""
         raise ConfigError(f"source: {type(self).__name__} has a state_dict, but no load_state_dict.")
 
     def close(self) -> None:
         """Release what `start` has opened."""
 
-    def restore(self, state: dict[str, Any], seeds: Sequence[int]) -> int:
+    def restore(self, state: StateDict, seeds: Sequence[int]) -> int:
         """Go on from a checkpoint. Returns how many envs start afresh from `seeds` instead."""
         self.start(seeds)
         if state:
@@ -144,5 +145,5 @@ class Idle(Source):
     def next(self, request: Request) -> None:
         return None
 
-    def restore(self, state: dict[str, Any], seeds: Sequence[int]) -> int:
+    def restore(self, state: StateDict, seeds: Sequence[int]) -> int:
         return 0

@@ -4,10 +4,11 @@ import contextlib
 import random
 import zlib
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 import torch
+
+from lightning_rl.core.aliases import StateDict
 
 
 def derive(seed: int, purpose: str, *indices: int) -> int:
@@ -23,7 +24,7 @@ def seed_globals(seed: int) -> None:
     torch.manual_seed(seed)
 
 
-def global_state(device: torch.device) -> dict[str, Any]:
+def global_state(device: torch.device) -> StateDict:
     """The state of the global generators, that of `device` included."""
     state = {
         "python": random.getstate(),
@@ -35,7 +36,7 @@ def global_state(device: torch.device) -> dict[str, Any]:
     return state
 
 
-def restore_globals(state: dict[str, Any], device: torch.device) -> None:
+def restore_globals(state: StateDict, device: torch.device) -> None:
     """Undo `global_state`. A device of another type keeps the state that it has."""
     random.setstate(state["python"])
     np.random.set_state(state["numpy"])

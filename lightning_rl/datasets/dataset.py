@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from tensordict import TensorDict
 
+from lightning_rl.core.aliases import StateDict
 from lightning_rl.core.fields import (
     DONE,
     MASK,
@@ -72,7 +73,7 @@ def open_dataset(
         )
     episodes = open_minari(os.fspath(dataset)) if isinstance(dataset, (str, os.PathLike)) else dataset
     kinds = ("observation", "action")
-    own: dict[str, Any] = {
+    own: StateDict = {
         k: Space.of(getattr(episodes, f"{k}_space"), k) for k in kinds if hasattr(episodes, f"{k}_space")
     }
     if missing := [kind for kind in kinds if kind not in own | dict(known)]:

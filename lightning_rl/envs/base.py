@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from lightning_rl.core.aliases import StateDict
 from lightning_rl.core.fields import DONE, REWARD, TERMINATED, TRUNCATED, VALID
 from lightning_rl.envs import wrappers
 from lightning_rl.envs.calls import Call, CallLog
@@ -57,11 +58,11 @@ class Envs:
         """Step every env. Returns a mask of the envs whose episode was lost instead, if any."""
         raise NotImplementedError
 
-    def state_dict(self) -> list[dict[str, Any]]:
+    def state_dict(self) -> list[StateDict]:
         """What brings the envs back to this point: an entry for each separate simulator."""
         raise NotImplementedError
 
-    def restore(self, states: list[dict[str, Any]], seeds: Sequence[int]) -> np.ndarray:
+    def restore(self, states: list[StateDict], seeds: Sequence[int]) -> np.ndarray:
         """Undo `state_dict`. Returns a mask of the envs that start afresh from `seeds` instead."""
         raise NotImplementedError
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from lightning_rl.core.aliases import StateDict
 from lightning_rl.errors import ConfigError
 
 #: How a value so far and a new one are combined. A NaN stands for no value.
@@ -79,11 +80,11 @@ class Totals:
         means = np.array([how == "mean" for how in self.metrics.values()], bool)
         return values / np.where(means, np.where(counts > 0, counts, np.nan), 1)
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> StateDict:
         """Plain data."""
         return {"metrics": [*self.metrics.items()], "values": self._values, "counts": self._counts}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: StateDict) -> None:
         """Undo `state_dict`, for the metrics that it has."""
         for column, metric in enumerate(self.metrics.items()):
             if metric in state["metrics"]:

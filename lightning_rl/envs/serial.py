@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from lightning_rl.core.aliases import StateDict
 from lightning_rl.envs.base import LocalEnvs
 from lightning_rl.envs.faults import Fault
 from lightning_rl.envs.layout import Layout, Row
@@ -88,13 +89,13 @@ class SerialEnvs(LocalEnvs):
         if done:
             self._reset(i)
 
-    def state_dict(self) -> list[dict[str, Any]]:
+    def state_dict(self) -> list[StateDict]:
         return [
             snapshot.state_dict() | {"inputs": {k: self.row[k][i, ...].copy() for k in self._inputs}}
             for i, snapshot in enumerate(self._snapshots)
         ]
 
-    def restore(self, states: list[dict[str, Any]], seeds: Sequence[int]) -> np.ndarray:
+    def restore(self, states: list[StateDict], seeds: Sequence[int]) -> np.ndarray:
         lost = np.zeros(len(states), bool)
         if self.calls.made:
             own_seeds = [state["seed"] if state else seed for state, seed in zip(states, seeds, strict=True)]
@@ -109,7 +110,7 @@ class SerialEnvs(LocalEnvs):
                 lost[i] = True
         return lost
 
-    def _rewind(self, i: int, state: dict[str, Any], catch_up: Callable[[int], None]) -> bool:
+    def _rewind(self, i: int, state: StateDict, catch_up: Callable[[int], None]) -> bool:
         snapshot = self._snapshots[i]
         if not (snapshot.can_replay(state) and self._replay(i, state, catch_up)):
             if not snapshot.can_load(state):
@@ -123,7 +124,7 @@ class SerialEnvs(LocalEnvs):
             self.row[key][i] = value
         return True
 
-    def _replay(self, i: int, state: dict[str, Any], catch_up: Callable[[int], None]) -> bool:
+    def _replay(self, i: int, state: StateDict, catch_up: Callable[[int], None]) -> bool:
         snapshot = self._snapshots[i]
         steps = list(snapshot.actions(state))
         if state["generator"] or state["own_before"]:

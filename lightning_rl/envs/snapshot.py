@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from lightning_rl.core.aliases import StateDict
 from lightning_rl.envs import wrappers
 from lightning_rl.envs.layout import Row
 from lightning_rl.envs.simulators import AnyEnv
@@ -57,7 +58,7 @@ class EpisodeSnapshot:
         if self._limit:
             self._first = _copied(inputs)
 
-    def starts_alike(self, state: dict[str, Any]) -> bool:
+    def starts_alike(self, state: StateDict) -> bool:
         """Whether the latest reset gave what the saved episode began with."""
         return agrees(self._first or {}, state["first"])
 
@@ -82,9 +83,9 @@ class EpisodeSnapshot:
         """The env was brought here in another way than by the actions since its reset."""
         self._steps = None
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> StateDict:
         """Plain data for restoring the env. It has `actions` or `own` as far as either is possible."""
-        state: dict[str, Any] = {"wrappers": self._wrappers.state_dict(), "seed": self._seed}
+        state: StateDict = {"wrappers": self._wrappers.state_dict(), "seed": self._seed}
         if self._steps is not None:
             keys = self._steps[0][0] if self._steps else ()
             actions = {key: np.stack([_numpy(row[key][i]) for row, i in self._steps]) for key in keys}
@@ -95,15 +96,15 @@ class EpisodeSnapshot:
             state |= {"own": own, "inner": inner, "generator_now": self._generator_state()}
         return state
 
-    def can_replay(self, state: dict[str, Any]) -> bool:
+    def can_replay(self, state: StateDict) -> bool:
         """Whether this env, as it is configured now, may take the actions in `state` again."""
         return "actions" in state and self._limit > 0
 
-    def can_load(self, state: dict[str, Any]) -> bool:
+    def can_load(self, state: StateDict) -> bool:
         """Whether `load` can restore this env from just after a reset."""
         return "own" in state and self._stands_alone
 
-    def rewind(self, state: dict[str, Any]) -> None:
+    def rewind(self, state: StateDict) -> None:
         """Put the env's generator and the wrappers where they were before the open episode's reset."""
         self.lasting.load_state_dict(state["wrappers_before"])
         for saver, own in reversed([*zip(self._saving_wrappers, state["own_before"], strict=False)]):
@@ -111,7 +112,7 @@ class EpisodeSnapshot:
         if state["generator"]:
             self._set_generator(state["generator"])
 
-    def load(self, state: dict[str, Any]) -> None:
+    def load(self, state: StateDict) -> None:
         """Give the wrappers, and whatever has a `state_dict`, the state that they had at the save."""
         self._wrappers.load_state_dict(state["wrappers"])
         if "own" in state:
@@ -120,7 +121,7 @@ class EpisodeSnapshot:
                 saver.load_state_dict(own)
 
     @staticmethod
-    def actions(state: dict[str, Any]) -> Iterator[Row]:
+    def actions(state: StateDict) -> Iterator[Row]:
         """The saved actions, step by step, each with a leading dimension of 1."""
         leaves = state["actions"]
         for t in range(len(next(iter(leaves.values()), ()))):

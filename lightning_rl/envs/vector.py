@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 
+from lightning_rl.core.aliases import StateDict
 from lightning_rl.envs import infos
 from lightning_rl.envs.base import LocalEnvs
 from lightning_rl.envs.faults import Fault
@@ -140,11 +141,11 @@ class Vector(LocalEnvs):
         where: Any = np.where if self.device is None else torch.where
         old[:] = where(done.reshape(-1, *[1] * (old.ndim - 1)), new, old)
 
-    def state_dict(self) -> list[dict[str, Any]]:
+    def state_dict(self) -> list[StateDict]:
         row = {key: torch.as_tensor(value).clone() for key, value in self.row.items()}
         return [self._snapshot.state_dict() | {"row": row}]
 
-    def restore(self, states: list[dict[str, Any]], seeds: Sequence[int]) -> np.ndarray:
+    def restore(self, states: list[StateDict], seeds: Sequence[int]) -> np.ndarray:
         if self.calls.made:
             self._prepare_for_calls(seeds)
         catch_up = self.calls.replayer(self.env)
@@ -154,7 +155,7 @@ class Vector(LocalEnvs):
             self.reset(seeds)
         return np.full(self.num_envs, not restored)
 
-    def _rewind(self, state: dict[str, Any], catch_up: Callable[[int], None]) -> bool:
+    def _rewind(self, state: StateDict, catch_up: Callable[[int], None]) -> bool:
         snapshot, row = self._snapshot, {key: torch.as_tensor(value) for key, value in self.row.items()}
         steps = list(snapshot.actions(state)) if snapshot.can_replay(state) else None
         if steps is not None:

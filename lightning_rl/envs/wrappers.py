@@ -12,6 +12,7 @@ from gymnasium.envs.registration import EnvSpec
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv, VectorRewardWrapper, VectorWrapper
 from gymnasium.wrappers.utils import RunningMeanStd
 
+from lightning_rl.core.aliases import StateDict
 from lightning_rl.envs.adapted import AdaptedEnv
 from lightning_rl.envs.repeat import ActionRepeat
 from lightning_rl.envs.simulators import SelfResetting
@@ -154,11 +155,11 @@ class WrapperState:
                     present = (attribute for attribute in attributes if hasattr(layer, attribute))
                     self._places |= {f"{name}.{counts[name]}.{a}": (layer, a) for a in present}
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> StateDict:
         """A copy of the state."""
         return {name: _plain(getattr(*place)) for name, place in self._places.items()}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: StateDict) -> None:
         """Undo `state_dict`, for the wrappers that it has."""
         for name in self._places.keys() & state.keys():
             now, saved = getattr(*self._places[name]), copy.deepcopy(state[name])

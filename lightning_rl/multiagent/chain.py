@@ -1,12 +1,12 @@
 """The postproc of several agents: joint rows apart into trajectories for each role, and together again."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from lightning_rl.core.aliases import StateDict
 from lightning_rl.core.fields import DISCOUNT, DONE, REWARD, STEPS, TERMINATED, TRUNCATED, VALID, Fields
 from lightning_rl.multiagent import joint
 from lightning_rl.multiagent.policy import TeamPolicy
@@ -108,12 +108,12 @@ class TeamChain(Chain):
         for reader, chain in zip(self._policy.readers, self._chains, strict=True):
             chain.cut(envs.repeat_interleave(reader.size))
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> StateDict:
         """Its own, with those of the roles under `roles`."""
         own = {"chains": [c.state_dict() for c in self._chains], "moves": [t.pending for t in self._turns]}
         return super().state_dict() | {joint.ROLES: own}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: StateDict) -> None:
         super().load_state_dict(state)
         for chain, own in zip(self._chains, state[joint.ROLES]["chains"], strict=True):
             # Rows that wait for an n-step sum are dropped for all roles, or for none.

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from lightning_rl.core.aliases import PlayerName
 from lightning_rl.core.fields import MASK
 from lightning_rl.envs import infos
 from lightning_rl.envs.adapted import AdaptedEnv, Reads
@@ -41,7 +42,7 @@ class TeamEnv(AdaptedEnv):
     refuses = ("dataset", "source", "compact_images")
     _reward: float
     _was_cut: bool
-    _movers: list[Any]
+    _movers: list[PlayerName]
 
     def __init__(self, env: Any, config: LineupConfig, mask: str | None, reads: Reads) -> None:
         self.env, self.metadata, self._reads = env, getattr(env, "metadata", {}), reads
@@ -93,7 +94,7 @@ class TeamEnv(AdaptedEnv):
         return len(self._places) if self.lineup.opponent else 1
 
     @property
-    def metrics(self) -> dict[str, Sequence[Any]]:
+    def metrics(self) -> dict[str, Sequence[PlayerName]]:
         """The returns that `info` has at an episode's end, and the agents over which each is summed."""
         sides = {str(agent): (agent,) for agent in self._places if self.lineup.opponent}
         return {f"{name}/return": agents for name, agents in (sides | self.lineup.roles).items()}
@@ -112,7 +113,7 @@ class TeamEnv(AdaptedEnv):
             self._arrays[key][...] = blank
         self._returns = {agent: 0.0 for agent in agents if agent not in self._players}
         self._states = {agent: {} for agent in self._game.agents}
-        self._moved: set[Any] = set()
+        self._moved: set[PlayerName] = set()
         self._begin_step()
         self._run(self._game.reset(int(rng.integers(2**31))))
         # Rewards that come before the first move count towards the first step's.
@@ -136,7 +137,7 @@ class TeamEnv(AdaptedEnv):
 
     def _begin_step(self) -> None:
         self._reward, self._was_cut = 0.0, False
-        self._told: set[Any] = set()
+        self._told: set[PlayerName] = set()
         self._reported: dict[str, list[float]] = {}
         self._other_info: dict[str, Any] = {}
         for role in self._specs:

@@ -5,6 +5,7 @@ import sys
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from lightning_rl.core.aliases import Observation, PlayerName
 from lightning_rl.envs.faults import Fault
 from lightning_rl.envs.reading import FLAGS, NUMBERS, number
 from lightning_rl.errors import ConfigError
@@ -15,8 +16,8 @@ _PARTS = ("observations", "rewards", "terminations", "truncations", "infos")
 class Turn(NamedTuple):
     """What an agent learns when it is to move or has finished. `reward` is all since its last turn."""
 
-    agent: Any
-    observation: Any
+    agent: PlayerName
+    observation: Observation
     reward: float
     terminated: bool
     truncated: bool
@@ -33,7 +34,7 @@ def open_game(env: Any) -> "Game":
     return (TurnBased if isinstance(env, sys.modules["pettingzoo"].AECEnv) else Parallel)(env)
 
 
-def about(agent: Any, fault: Fault) -> Fault:
+def about(agent: PlayerName, fault: Fault) -> Fault:
     """The fault, naming the agent."""
     return Fault(f"{fault.what}, for the agent {agent}", fault.advice, fault.topic)
 
@@ -57,19 +58,21 @@ class Game:
         """Begin an episode."""
         raise NotImplementedError
 
-    def step(self, actions: Mapping[Any, Any]) -> list[Turn]:
+    def step(self, actions: Mapping[PlayerName, Any]) -> list[Turn]:
         """Move each agent that the latest turns have asked to."""
         raise NotImplementedError
 
-    def observations(self) -> Mapping[Any, Any]:
+    def observations(self) -> Mapping[PlayerName, Any]:
         """What the agents that are in the game, or have just left it, see now."""
         raise NotImplementedError
 
-    def infos(self) -> Mapping[Any, Any]:
+    def infos(self) -> Mapping[PlayerName, Any]:
         """Just after a reset: each agent's `info`."""
         raise NotImplementedError
 
-    def _turn(self, agent: Any, observation: Any, reward: Any, ended: Any, cut: Any, info: Any) -> Turn:
+    def _turn(
+        self, agent: PlayerName, observation: Observation, reward: Any, ended: Any, cut: Any, info: Any
+    ) -> Turn:
         if agent not in self._known:
             raise Fault(f"a turn to the agent {agent}, which is not in possible_agents")
         try:
@@ -92,12 +95,12 @@ class Parallel(Game):
         self._seen, self._infos = _mappings(self.env.reset(seed=seed), "reset", ("observations", "infos"))
         return [self._joining(agent, 0.0, self._infos) for agent in self.env.agents]
 
-    def _joining(self, agent: Any, reward: Any, infos: Mapping[Any, Any]) -> Turn:
+    def _joining(self, agent: PlayerName, reward: Any, infos: Mapping[PlayerName, Any]) -> Turn:
         if agent not in self._seen:
             raise Fault(f"no observation for the agent {agent}, which is in env.agents")
         return self._turn(agent, self._seen[agent], reward, False, False, infos.get(agent, {}))
 
-    def step(self, actions: Mapping[Any, Any]) -> list[Turn]:
+    def step(self, actions: Mapping[PlayerName, Any]) -> list[Turn]:
         before = self._seen
         self._seen, rewards, ended, cut, infos = parts = _mappings(
             self.env.step(dict(actions)), "step", _PARTS
@@ -128,10 +131,10 @@ class Parallel(Game):
                 raise Fault(f"a reward to the agent {agent}, which is not in the game", advice)
         return turns + [self._joining(a, rewards.get(a, 0.0), infos) for a in alive if a not in actions]
 
-    def observations(self) -> Mapping[Any, Any]:
+    def observations(self) -> Mapping[PlayerName, Any]:
         return self._seen
 
-    def infos(self) -> Mapping[Any, Any]:
+    def infos(self) -> Mapping[PlayerName, Any]:
         return self._infos
 
 
@@ -145,7 +148,7 @@ class TurnBased(Game):
         self._owed = dict.fromkeys(self.agents, 0.0) | dict(self.env.rewards)
         return self._until_a_move()
 
-    def step(self, actions: Mapping[Any, Any]) -> list[Turn]:
+    def step(self, actions: Mapping[PlayerName, Any]) -> list[Turn]:
         (action,) = actions.values()
         self._take(action)
         return self._until_a_move()
@@ -181,10 +184,10 @@ class TurnBased(Game):
             raise Fault(f"a reward to the agent {gone[0]}, which left env.agents without a last turn")
         return turns
 
-    def observations(self) -> Mapping[Any, Any]:
+    def observations(self) -> Mapping[PlayerName, Any]:
         return {agent: self.env.observe(agent) for agent in self.env.agents}
 
-    def infos(self) -> Mapping[Any, Any]:
+    def infos(self) -> Mapping[PlayerName, Any]:
         return self.env.infos
 
 

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from lightning_rl.core.aliases import Observation, PlayerName
 from lightning_rl.core.fields import MASK, Fields
 from lightning_rl.errors import ConfigError
 from lightning_rl.multiagent.spaces import TeamSpec
@@ -71,7 +72,7 @@ class RoleView:
 
     name: str
     own: EnvSpec
-    indexed: tuple[Any, ...]
+    indexed: tuple[PlayerName, ...]
     state: Space | None
 
     @property
@@ -95,14 +96,14 @@ class RoleView:
         privileged = (GLOBAL_STATE[1],) if self.state else ()
         return EnvSpec(observation, self.own.action, self.own.action_mask, privileged)
 
-    def index(self, agent: Any) -> int:
+    def index(self, agent: PlayerName) -> int:
         """An agent's `agent_index`."""
         if agent not in self.indexed:
             known = ", ".join(map(str, self.indexed))
             raise ConfigError(f"agent_index: the policy is told which of {known} it plays, and not {agent}.")
         return self.indexed.index(agent)
 
-    def extend(self, observation: Any, agent: Any, *, batched: bool) -> Any:
+    def extend(self, observation: Observation, agent: PlayerName, *, batched: bool) -> Any:
         """An agent's raw observation, or a batch of them, as the policy takes it."""
         added = {}
         if self.indexed:
@@ -127,7 +128,7 @@ class RoleReader:
         agents: The role's agents in the env at hand.
     """
 
-    def __init__(self, view: RoleView, agents: Sequence[Any]) -> None:
+    def __init__(self, view: RoleView, agents: Sequence[PlayerName]) -> None:
         self.name, self.size, self._sources = view.name, len(agents), view.sources()
         self._index = torch.tensor([view.index(agent) for agent in agents]) if view.indexed else None
 

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from lightning_rl.core import names
+from lightning_rl.core.aliases import PlayerName
 from lightning_rl.errors import ConfigError, check_int, check_range, suggestion
 from lightning_rl.multiagent.players import Player
 
@@ -41,8 +42,8 @@ class Lineup:
         opponent: In evaluation, plays all learning agents but one.
     """
 
-    roles: dict[str, tuple[Any, ...]]
-    players: dict[Any, Player]
+    roles: dict[str, tuple[PlayerName, ...]]
+    players: dict[PlayerName, Player]
     self_play: SelfPlay | None
     opponent: Player | None
 
@@ -71,7 +72,7 @@ class LineupConfig:
         self._is_on = None if self_play is None else self_play is not False
         self._self_play = SelfPlay.of(self_play if isinstance(self_play, Mapping) else {})
 
-    def __call__(self, agents: Sequence[Any], turn_based: bool) -> Lineup:
+    def __call__(self, agents: Sequence[PlayerName], turn_based: bool) -> Lineup:
         role_of = self._role_of(agents)
         known = [*dict.fromkeys(role_of.values()), *map(str, agents)]
         if (name := next((name for name in self._players if name not in known), None)) is not None:
@@ -98,9 +99,9 @@ class LineupConfig:
         """Whether `lineup` have an opponent that nobody asked for, in a game that has not been tried."""
         return bool(lineup.opponent and not self._opponent and self.is_cooperative is None)
 
-    def _role_of(self, agents: Sequence[Any]) -> dict[Any, str]:
+    def _role_of(self, agents: Sequence[PlayerName]) -> dict[PlayerName, str]:
         by_name = {str(agent): agent for agent in agents}
-        chosen: dict[Any, str] = {}
+        chosen: dict[PlayerName, str] = {}
         for role, members in self._roles.items():
             for name in map(str, members):
                 if name not in by_name:

@@ -10,6 +10,7 @@ from gymnasium import spaces
 
 import lightning_rl
 from lightning_rl.core import names
+from lightning_rl.core.aliases import ActionMask, Observation, PlayerName, StateDict
 from lightning_rl.errors import ConfigError, RLError
 
 
@@ -24,11 +25,11 @@ class Situation(NamedTuple):
         state: A dictionary of its own, empty at the start of an episode.
     """
 
-    agent: Any
+    agent: PlayerName
     action_mask: np.ndarray | None
     action_space: spaces.Space[Any]
     rng: np.random.Generator
-    state: dict[str, Any]
+    state: StateDict
 
 
 class Player:
@@ -66,7 +67,7 @@ class Player:
                 f"by name: {error}."
             ) from error
 
-    def __call__(self, observation: Any, situation: Situation) -> Any:
+    def __call__(self, observation: Observation, situation: Situation) -> Any:
         try:
             action = self._function(observation, **{name: getattr(situation, name) for name in self._asks})
         except RLError as error:
@@ -82,7 +83,9 @@ class Player:
         return action
 
 
-def _random(_: Any, action_space: spaces.Space[Any], action_mask: Any, rng: np.random.Generator) -> Any:
+def _random(
+    _: Any, action_space: spaces.Space[Any], action_mask: ActionMask, rng: np.random.Generator
+) -> Any:
     action_space.seed(int(rng.integers(2**31)))
     mask = None if action_mask is None else action_mask.astype(np.int8)
     if mask is not None and isinstance(action_space, spaces.MultiDiscrete):
@@ -90,7 +93,9 @@ def _random(_: Any, action_space: spaces.Space[Any], action_mask: Any, rng: np.r
     return action_space.sample(mask)
 
 
-def _saved(module: Any, observation: Any, agent: Any, action_mask: Any, state: dict[str, Any]) -> Any:
+def _saved(
+    module: Any, observation: Observation, agent: PlayerName, action_mask: ActionMask, state: StateDict
+) -> Any:
     team = module.role_team
     player, spec = (agent, team.members[team.role_of(agent)].policy.spec) if team else (None, module.spec)
     return module.act(

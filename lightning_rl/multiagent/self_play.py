@@ -6,6 +6,7 @@ import numpy as np
 import torch
 
 from lightning_rl.collect.acting import tensors_of
+from lightning_rl.core.aliases import StateDict
 from lightning_rl.core.fields import Fields
 from lightning_rl.core.ranks import Ranks
 from lightning_rl.core.seeds import derive
@@ -65,11 +66,11 @@ class Pool:
         """The learner's rating."""
         return {"self_play/rating": self.rating}
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> StateDict:
         """The pool, the past self that is playing, and the rating."""
         return {"past": self.past, "playing": self._playing, "rating": self.rating}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: StateDict) -> None:
         """Undo `state_dict`."""
         self.past, self.rating = state["past"][-self._size :], state["rating"]
         self._bring_in(state["playing"])

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
+from lightning_rl.core.aliases import PlayerName
 from lightning_rl.errors import ConfigError
 from lightning_rl.multiagent.games import Game
 from lightning_rl.multiagent.lineup import Lineup
@@ -25,10 +26,10 @@ class TeamSpec:
         state: The space of the env's global state, if the agent has asked for it.
     """
 
-    agents: dict[str, tuple[Any, ...]] = dataclasses.field(hash=False)
+    agents: dict[str, tuple[PlayerName, ...]] = dataclasses.field(hash=False)
     specs: dict[str, EnvSpec] = dataclasses.field(hash=False)
     turn_based: bool
-    fixed: tuple[Any, ...] = ()
+    fixed: tuple[PlayerName, ...] = ()
     state: Space | None = None
 
     @classmethod
@@ -71,7 +72,7 @@ def team_of(spec: EnvSpec) -> TeamSpec:
     return spec.team
 
 
-def mask_key(game: Game, agents: tuple[Any, ...], named: str | None) -> str | None:
+def mask_key(game: Game, agents: tuple[PlayerName, ...], named: str | None) -> str | None:
     """The key of these agents' legal actions: the one that the user has `named`, or PettingZoo's own."""
     key, space = named or "action_mask", game.env.observation_space(agents[0])
     infos = [game.infos()[agent] for agent in agents if agent in game.infos()] or game.infos().values()
@@ -103,7 +104,7 @@ def team_spec(game: Game, lineup: Lineup, mask: str | None, state: np.ndarray | 
     return TeamSpec(lineup.roles, specs, game.turn_based, tuple(lineup.players), space)
 
 
-def _spec(env: Any, agent: Any) -> EnvSpec:
+def _spec(env: Any, agent: PlayerName) -> EnvSpec:
     found = {}
     for name in ("observation", "action"):
         try:

@@ -11,6 +11,7 @@ from tensordict import TensorDict
 from torch import Tensor, nn
 
 from lightning_rl.compiler.tracing import Accesses
+from lightning_rl.core.aliases import ActingState, ActionMask, Observation, PlayerName
 from lightning_rl.core.fields import flatten, to_tensordict
 from lightning_rl.errors import ConfigError, check_range, suggestion
 from lightning_rl.module import RLModule
@@ -83,7 +84,7 @@ class Team:
             step["observation"] = self._first.agent.policy.normalizer(step)
         return rows
 
-    def role_of(self, player: Any) -> str:
+    def role_of(self, player: PlayerName) -> str:
         """The role of the agent with this name. None stands for any, if all play alike."""
         known = {agent: role for role, agents in self.spec.agents.items() for agent in agents}
         view, *others = self.views.values()
@@ -184,12 +185,21 @@ class Team:
     def view(self, by_member: Sequence[AgentView]) -> TeamView:
         return TeamView(**vars(by_member[0]), roles=dict(zip(self.views.values(), by_member, strict=True)))
 
-    def playing(self, observations: Any, player: Any, *, batched: bool = True) -> tuple[Inference, Any]:
+    def playing(
+        self, observations: Observation, player: PlayerName, *, batched: bool = True
+    ) -> tuple[Inference, Observation]:
         role = self.role_of(player)
         inference = agent_internals(self.members[role]).inference()
         return inference, self.views[role].extend(observations, player, batched=batched)
 
-    def act(self, observation: Any, player: Any, deterministic: bool, masks: Any, state: Any) -> Any:
+    def act(
+        self,
+        observation: Observation,
+        player: PlayerName,
+        deterministic: bool,
+        masks: ActionMask,
+        state: ActingState,
+    ) -> Any:
         if player is not None or self.spec.turn_based:
             inference, observation = self.playing(observation, player, batched=False)
             if state is not None and player is not None:

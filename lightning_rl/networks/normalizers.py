@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from lightning_rl.core.aliases import StateDict
 from lightning_rl.core.fields import Step, flatten, nest
 from lightning_rl.core.ranks import Ranks
 from lightning_rl.errors import ConfigError
@@ -64,11 +65,11 @@ class Moments(nn.Module):
         self.shift.copy_(self.mean.to(self.shift.dtype))
         self.scale.copy_((self.variance + EPSILON).rsqrt().to(self.scale.dtype))
 
-    def get_extra_state(self) -> dict[str, Any]:
+    def get_extra_state(self) -> StateDict:
         sums = {"count": self.count, "mean": self.mean.clone(), "variance": self.variance.clone()}
         return sums | {"clip": self.clip}
 
-    def set_extra_state(self, state: dict[str, Any]) -> None:
+    def set_extra_state(self, state: StateDict) -> None:
         self.count, self.clip = state["count"], state["clip"]
         self.mean, self.variance = (state[key].cpu().clone() for key in ("mean", "variance"))
 
@@ -138,10 +139,10 @@ class BoundedRewardNormalizer(RewardNormalizer):
         super().commit(ranks)
         self.scale.clamp_(max=RETURN_BOUND / max(self.largest, 1e-8))
 
-    def get_extra_state(self) -> dict[str, Any]:
+    def get_extra_state(self) -> StateDict:
         return super().get_extra_state() | {"largest": self.largest}
 
-    def set_extra_state(self, state: dict[str, Any]) -> None:
+    def set_extra_state(self, state: StateDict) -> None:
         super().set_extra_state(state)
         self.largest = state.get("largest", 0.0)  # The state may be a plain normaliser's.
 

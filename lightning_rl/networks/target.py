@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -47,6 +47,14 @@ class Target(nn.Module):
         state, theirs = self.network.state_dict().keys(), dict(source.named_buffers())
         buffers = [(b, theirs[name]) for name, b in self.network.named_buffers() if name in state]
         return list(parameters), buffers
+
+
+class Updater(Protocol):
+    """Moves target networks when it is called, which is after every `every` updates."""
+
+    every: int
+
+    def __call__(self) -> None: ...
 
 
 class TargetUpdater:

@@ -14,6 +14,7 @@ from lightning_rl.checkpoint.migrations import UNKNOWN
 from lightning_rl.collect.collector import Collector
 from lightning_rl.collect.episodes import EpisodeStatistics, OpenEpisodes, column_names
 from lightning_rl.collect.source import Budget, Chunk, Request, Source
+from lightning_rl.core.aliases import StateDict
 from lightning_rl.core.fields import METRICS, REWARD, VALID, Fields
 from lightning_rl.core.ranks import Ranks
 from lightning_rl.core.seeds import derive
@@ -194,13 +195,13 @@ class Pipeline:
         metrics = {f"train/{name}": float(value) for name, value in own.items()}
         return metrics | (self.curriculum.metrics() if self.curriculum else {})
 
-    def source_state(self) -> dict[str, Any]:
+    def source_state(self) -> StateDict:
         """The source's state, and the arrangement of processes that can use it."""
         arrangement = None if self.may_be_real else self.settings.arrangement
         state = {"arrangement": arrangement, "state": self.source.state_dict()}
         return state | {"calls": self.source.calls.state_dict()}
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> StateDict:
         """All but `source_state`."""
         keep = self.settings.save_buffer and not isinstance(self.buffer, RolloutBuffer)
         return {
@@ -219,7 +220,7 @@ class Pipeline:
             "curriculum": self.curriculum.state_dict() if self.curriculum and self.ranks.rank == 0 else None,
         }
 
-    def start(self, frames: int, saved: Sequence[dict[str, Any]] | None) -> bool:
+    def start(self, frames: int, saved: Sequence[StateDict] | None) -> bool:
         """Start at `frames`, from every rank's saved state if there is any.
 
         Returns whether this rank goes on from its own state, as it can if the numbers of ranks and
@@ -252,7 +253,7 @@ class Pipeline:
         except Fault as fault:
             raise (fault if fault.place else self._placed(fault)) from fault.__cause__
 
-    def _start(self, saved: Sequence[dict[str, Any]] | None) -> bool:
+    def _start(self, saved: Sequence[StateDict] | None) -> bool:
         ranks, num_envs, seeds = self.ranks, self.settings.num_envs, self._seeds()
         if saved and (calls := saved[ranks.rank % len(saved)]["source"]["calls"]):
             if self.settings.env_replay_limit:
@@ -278,7 +279,7 @@ class Pipeline:
         self._dataset = None
         return exact
 
-    def _resume(self, own: dict[str, Any], seeds: Sequence[int]) -> None:
+    def _resume(self, own: StateDict, seeds: Sequence[int]) -> None:
         self.chain.load_state_dict(own["postproc"])
         if own["sampler"]:
             self.buffer.rng.bit_generator.state = own["sampler"]
@@ -301,7 +302,7 @@ class Pipeline:
                 stacklevel=1,
             )
 
-    def _redistribute(self, saved: Sequence[dict[str, Any]]) -> None:
+    def _redistribute(self, saved: Sequence[StateDict]) -> None:
         if saved[0]["buffer"]:
             waiting = [_waiting(own["postproc"]) if self.chain.keeps_layout else {} for own in saved]
             self.buffer.redistribute([own["buffer"] for own in saved], waiting, self.ranks)
@@ -315,7 +316,7 @@ class Pipeline:
             )
 
 
-def _waiting(postproc: dict[str, Any]) -> Fields:
+def _waiting(postproc: StateDict) -> Fields:
     """The rows that wait for their n-step sums in a saved postproc."""
     if not (state := postproc.get("NStep.0")) or not state["pending"]:
         return {}

@@ -3,19 +3,18 @@
 Most arguments need nothing here, since nothing saved depends on them.
 """
 
-from typing import Any
-
 from lightning_rl.buffers.replay import ReplayBuffer
 from lightning_rl.checkpoint.changes import Changes, listing
 from lightning_rl.checkpoint.limits import check_replay
 from lightning_rl.checkpoint.migrations import UNKNOWN
+from lightning_rl.core.aliases import StateDict
 from lightning_rl.errors import ConfigError
 
 #: Open episodes cannot be restored once one of these has changed.
 _SHAPE_EPISODES = {"seed", "vectorize", "action_repeat", "players", "self_play"}
 
 
-def saved_rows(run: dict[str, Any] | None) -> int:
+def saved_rows(run: StateDict | None) -> int:
     """How many rows our own replay buffers hold in a checkpoint's `run` entry, once that is checked."""
     ranks = run["ranks"] if run else []
     buffers = [own["buffer"] for own in ranks if own["buffer_class"] == ReplayBuffer.__name__]
@@ -24,7 +23,7 @@ def saved_rows(run: dict[str, Any] | None) -> int:
     return sum(int((buffer["head"] - buffer["tail"]).sum()) for buffer in buffers)
 
 
-def reconcile(run: dict[str, Any], n_step: int, gamma: float, changes: Changes) -> None:
+def reconcile(run: StateDict, n_step: int, gamma: float, changes: Changes) -> None:
     """Fit the state of each rank, in a checkpoint's `run` entry, to `changes` of the data and precision."""
     for own in run["ranks"]:
         replay, joined = own["buffer"], own["postproc"].get("NStep.0", {"n": 1})
@@ -51,7 +50,7 @@ def reconcile(run: dict[str, Any], n_step: int, gamma: float, changes: Changes) 
             _reconcile_replay(replay, {"dataset": changes["dataset"]}, {})
 
 
-def _reconcile_replay(replay: dict[str, Any], stale: Changes, changes: Changes) -> None:
+def _reconcile_replay(replay: StateDict, stale: Changes, changes: Changes) -> None:
     if stale and replay.get("fields", True):
         raise ConfigError(
             f"{listing(stale)}, but the checkpoint's replay was stored for the old value. Keep that, or go "

@@ -2,10 +2,11 @@
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from typing import Protocol
 
 import torch
 
+from lightning_rl.core.aliases import StateDict
 from lightning_rl.core.fields import Fields
 from lightning_rl.core.ranks import Ranks
 from lightning_rl.needs import Criterion, Needs
@@ -28,10 +29,10 @@ class Curriculum(Protocol):
     def metrics(self) -> dict[str, float]:
         """Numbers to log."""
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> StateDict:
         """What a checkpoint must hold."""
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: StateDict) -> None:
         """Undo `state_dict`."""
 
 

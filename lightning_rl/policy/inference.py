@@ -10,6 +10,7 @@ import torch
 from tensordict import TensorDict
 from torch import Tensor, nn
 
+from lightning_rl.core.aliases import ActingState, ActionMask, Observation
 from lightning_rl.core.fields import EXPLORATION, MASK, STATE, Fields, Step, flatten, nest
 from lightning_rl.envs.checks import outside
 from lightning_rl.envs.faults import Fault
@@ -40,7 +41,9 @@ class Inference:
     estimates: Callable[[Step, Any], dict[str, Tensor]]
     owner: nn.Module
 
-    def act(self, observation: Any, deterministic: bool, action_mask: Any, state: Any) -> Any:
+    def act(
+        self, observation: Observation, deterministic: bool, action_mask: ActionMask, state: ActingState
+    ) -> Any:
         """See `RLModule.act`."""
         action = self.numeric_action(observation, deterministic, action_mask, state)
         if not (spec := self.spec).text_columns:
@@ -52,20 +55,26 @@ class Inference:
         )
 
     @torch.no_grad()
-    def numeric_action(self, observation: Any, deterministic: bool, action_mask: Any, state: Any) -> Any:
+    def numeric_action(
+        self, observation: Observation, deterministic: bool, action_mask: ActionMask, state: ActingState
+    ) -> Any:
         """Like `act`, but with numbers where a table had texts, as an env takes them."""
         inputs = self.read(observation, action_mask, state, batch=())
         chosen = self._run(inputs, deterministic, state, estimate=False)
         cast = ActionCaster(self.policy.spec.action)
         return cast.one(cast({key: value.cpu().numpy() for key, value in chosen.items()}), 0)
 
-    def actions(self, observations: Any, deterministic: bool, action_mask: Any, state: Any) -> Any:
+    def actions(
+        self, observations: Observation, deterministic: bool, action_mask: ActionMask, state: ActingState
+    ) -> Any:
         """See `RLModule.forward`."""
         outputs = self._on_batch(observations, deterministic, action_mask, state, estimate=False)
         return self.policy.spec.action.assemble(("action",), lambda key, _: outputs[key])
 
     @torch.no_grad()
-    def predict(self, observations: Any, deterministic: bool, action_mask: Any, state: Any) -> TensorDict:
+    def predict(
+        self, observations: Observation, deterministic: bool, action_mask: ActionMask, state: ActingState
+    ) -> TensorDict:
         """See `RLModule.predict`."""
         outputs = self._on_batch(observations, deterministic, action_mask, state, estimate=True)
         return TensorDict(nest(outputs), [len(next(iter(outputs.values())))])
@@ -88,7 +97,7 @@ class Inference:
                 outputs |= flatten(chances, ("probabilities",))
         return outputs
 
-    def _run(self, inputs: Fields, deterministic: bool, state: Any, *, estimate: bool) -> Fields:
+    def _run(self, inputs: Fields, deterministic: bool, state: ActingState, *, estimate: bool) -> Fields:
         if (explorer := self.policy.explorer) and not deterministic:
             rows = len(next(iter(inputs.values())))
             kept = state if isinstance(state, dict) else {}
@@ -104,7 +113,9 @@ class Inference:
             }
         return outputs
 
-    def _on_batch(self, given: Any, deterministic: bool, mask: Any, state: Any, *, estimate: bool) -> Fields:
+    def _on_batch(
+        self, given: Any, deterministic: bool, mask: ActionMask, state: ActingState, *, estimate: bool
+    ) -> Fields:
         space = self.policy.spec.observation
         if isinstance(given, (list, tuple)) and len(given) == 1 and isinstance(given[0], Tensor):
             given = given if space.kind == "Tuple" else given[0]  # From a `TensorDataset`.
@@ -125,7 +136,9 @@ class Inference:
         outputs = self._run(inputs, deterministic, state, estimate=estimate)
         return outputs | ActionCaster(self.policy.spec.action, next(iter(inputs.values())).device)(outputs)
 
-    def read(self, observation: Any, mask: Any, state: Any, *, batch: tuple[int, ...]) -> Fields:
+    def read(
+        self, observation: Observation, mask: ActionMask, state: ActingState, *, batch: tuple[int, ...]
+    ) -> Fields:
         """The policy's `[rows, ...]` inputs, checked and on its device. An empty `batch` is one row."""
         spec, size = self.policy.spec, self.policy.state_size
         like = next(tensor for tensor in (*self.policy.parameters(), self.like) if tensor.is_floating_point())
@@ -176,7 +189,7 @@ def _renested(given: Any, space: Space) -> Any:
     return {n: _renested(given[str(n)], part) for n, part in space.children if str(n) in given.keys()}  # noqa: SIM118
 
 
-def _numbered(observation: Any, spec: EnvSpec, key: Key) -> Any:
+def _numbered(observation: Observation, spec: EnvSpec, key: Key) -> Any:
     """An observation in which the texts of a log's categories are replaced by their numbers."""
     if isinstance(observation, Mapping):
         return {name: _numbered(part, spec, (*key, str(name))) for name, part in observation.items()}
@@ -184,7 +197,8 @@ def _numbered(observation: Any, spec: EnvSpec, key: Key) -> Any:
     if not labels or isinstance(observation, Tensor) or np.asarray(observation).dtype.kind not in "UO":
         return observation
     places = {label: place for place, label in enumerate(labels)}
-    for text in (text for text in np.ravel(observation).tolist() if text not in places):
+    if unknown := [text for text in np.ravel(observation).tolist() if text not in places]:
+        text = unknown[0]
         hint = suggestion(str(text), labels)
         raise ConfigError(f"{key[-1]} is {text!r}, which is none of {', '.join(labels[:30])}.{hint}")
     return np.vectorize(places.get)(observation)

@@ -7,6 +7,7 @@ import numpy as np
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 
+from lightning_rl.core.aliases import StateDict
 from lightning_rl.core.fields import REWARD, Fields, flatten, to_tensordict
 from lightning_rl.core.names import Storable
 from lightning_rl.errors import ConfigError
@@ -28,11 +29,11 @@ class Postproc(Storable):
     def cut(self, envs: Tensor) -> None:
         """The open episodes of these envs (a boolean mask) ended before the next chunk."""
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> StateDict:
         """What a checkpoint must hold for this step to go on exactly."""
         return {}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: StateDict) -> None:
         """Undo `state_dict`."""
 
 
@@ -77,11 +78,11 @@ class Chain:
         for step in self._per_env:
             step.cut(envs)
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> StateDict:
         """Each stateful step's state, under its class's name and its rank among that class."""
         return {name: step.state_dict() for name, step in self._named().items()}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: StateDict) -> None:
         """Undo `state_dict`. A step that is new to the run starts afresh."""
         for name, step in self._named().items():
             if name in state and not hasattr(step, "load_state_dict"):

@@ -1,11 +1,10 @@
 """Multi-step transitions that do not depend on where chunks end."""
 
-from typing import Any
-
 import torch
 from tensordict import TensorDict
 from torch import Tensor
 
+from lightning_rl.core.aliases import StateDict
 from lightning_rl.core.fields import (
     DISCOUNT,
     DONE,
@@ -76,8 +75,8 @@ class NStep(Postproc):
         if self.pending:
             mark_truncated(self.pending, (envs, -1))
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> StateDict:
         return {"n": self.n, "gamma": self.gamma, "pending": self.pending}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: StateDict) -> None:
         self.pending = dict(state["pending"])

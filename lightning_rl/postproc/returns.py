@@ -1,12 +1,12 @@
 """Discounted sums along the time axis of `[envs, time, 1]` tensors."""
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from tensordict import TensorDict
 from torch import Tensor
 
+from lightning_rl.core.aliases import StateDict
 from lightning_rl.core.fields import DONE, REWARD, VALID, padding
 from lightning_rl.errors import shape_error
 from lightning_rl.postproc.chain import Postproc
@@ -135,8 +135,8 @@ class RunningReturn(Postproc):
         if self.carry is not None:
             self.carry[envs] = 0
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> StateDict:
         return {"carry": self.carry}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: StateDict) -> None:
         self.carry = state["carry"]

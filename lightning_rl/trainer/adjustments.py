@@ -11,6 +11,7 @@ from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 
 from lightning_rl.checkpoint import io
+from lightning_rl.core.aliases import Checkpoint
 from lightning_rl.pipeline.config import DataConfig
 from lightning_rl.trainer import earlier, private_lightning
 
@@ -21,7 +22,7 @@ _LOG_FILES = ("metrics.csv", "hparams.yaml", "config.yaml", "session.json")
 class AtomicCheckpointIO(TorchCheckpointIO):
     """Writes a checkpoint whole or not at all, and loads it without running any code."""
 
-    def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
+    def save_checkpoint(self, checkpoint: Checkpoint, path: Any, storage_options: Any = None) -> None:
         io.write(checkpoint, path, **storage_options or {})
 
     def load_checkpoint(
@@ -66,7 +67,7 @@ def needs_networks(trainer: Any) -> bool:
     return any(isinstance(callback, _NEED_NETWORKS) for callback in trainer.callbacks)
 
 
-def save_averages(agent: LightningModule, checkpoint: dict[str, Any]) -> None:
+def save_averages(agent: LightningModule, checkpoint: Checkpoint) -> None:
     """Where weights are averaged, save what validation scored, with the live agent's counts."""
     trainer: Any = agent.trainer
     for averaging in (c for c in trainer.callbacks if isinstance(c, callbacks.WeightAveraging)):

@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 
 from lightning_rl.checkpoint import limits
 from lightning_rl.core import names
+from lightning_rl.core.aliases import Observation, PlayerName
 from lightning_rl.core.fields import Step
 from lightning_rl.core.seeds import isolated
 from lightning_rl.errors import ConfigError, RunError, check_int
@@ -266,7 +267,7 @@ class AgentInternals:
         spec = self.spec
         return Inference(self.agent.policy, spec, self.agent.lr.value, self._estimates, self.module)
 
-    def playing(self, observations: Any, player: Any) -> tuple[Inference, Any]:
+    def playing(self, observations: Observation, player: PlayerName) -> tuple[Inference, Observation]:
         """Who acts on a batch of raw observations, and those as it takes them."""
         inference = self.inference()
         if self.group:

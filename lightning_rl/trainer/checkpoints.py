@@ -9,6 +9,7 @@ import torch
 from lightning_rl.checkpoint import arguments, changes
 from lightning_rl.checkpoint.format import SECTION, VERSION, pack
 from lightning_rl.core import credentials
+from lightning_rl.core.aliases import Checkpoint, StateDict
 from lightning_rl.errors import ConfigError
 from lightning_rl.schedules import Scheduled
 from lightning_rl.specs import EnvSpec
@@ -22,7 +23,7 @@ Result = TypeVar("Result")
 _LIGHTNINGS = ("optimizer_states", "lr_schedulers", "callbacks", "current_model_state", "averaging_state")
 
 
-def save(checkpoint: dict[str, Any], agent: AgentInternals, data: DataInternals, fit: Fit | None) -> None:
+def save(checkpoint: Checkpoint, agent: AgentInternals, data: DataInternals, fit: Fit | None) -> None:
     """Add our section, and leave nothing that is tied to a device or needs pickle."""
     section = checkpoint[SECTION] = checkpoint.get(SECTION, {}) | {"version": VERSION}
     parts: dict[str, Any] = {
@@ -48,7 +49,7 @@ def save(checkpoint: dict[str, Any], agent: AgentInternals, data: DataInternals,
     checkpoint |= {key: pack(checkpoint[key], key) for key in _LIGHTNINGS if key in checkpoint}
 
 
-def adopt(checkpoint: dict[str, Any], agent: AgentInternals, data: DataInternals, fit: Fit | None) -> None:
+def adopt(checkpoint: Checkpoint, agent: AgentInternals, data: DataInternals, fit: Fit | None) -> None:
     """Before a Trainer loads the weights: take over the checkpoint's spaces, held-out episodes and seed."""
     extra, own = checkpoint["state_dict"]["_extra_state"], agent.agent.spec
     if fit and agent.agent.is_warm and not extra["is_warm"]:
@@ -64,7 +65,7 @@ def adopt(checkpoint: dict[str, Any], agent: AgentInternals, data: DataInternals
         fit.resume(checkpoint)
 
 
-def extra_state(agent: AgentInternals) -> dict[str, Any]:
+def extra_state(agent: AgentInternals) -> StateDict:
     """What is kept with the weights: the spaces, the frame count, and where the agent came from."""
     own = agent.agent
     return {
@@ -78,7 +79,7 @@ def extra_state(agent: AgentInternals) -> dict[str, Any]:
     }
 
 
-def set_extra_state(agent: AgentInternals, state: dict[str, Any]) -> None:
+def set_extra_state(agent: AgentInternals, state: StateDict) -> None:
     """Undo `extra_state`."""
     agent.assign(frames=state["frames"], is_warm=state["is_warm"])
     agent.spec_is_inferred, agent.dataset_split = state["spec_is_inferred"], state["split"]

@@ -15,6 +15,7 @@ from lightning_rl.checkpoint import changes
 from lightning_rl.checkpoint.format import SECTION, pack, unpack
 from lightning_rl.compiler.graph import require_compiler
 from lightning_rl.core import credentials
+from lightning_rl.core.aliases import Checkpoint, StateDict
 from lightning_rl.core.seeds import derive, global_state, restore_globals, seed_globals
 from lightning_rl.errors import CheckpointError, ConfigError
 from lightning_rl.pipeline.resuming import reconcile, saved_rows
@@ -58,14 +59,14 @@ class Fit:
         undo.enter_context(replacing(trainer.strategy, "setup_optimizers", self._set_up_optimizers))
         undo.enter_context(replacing(loop, "on_run_start", functools.partial(self._begin, loop.on_run_start)))
         undo.enter_context(replacing(loop.epoch_loop, "update_lr_schedulers", self._schedule))
-        self._checkpoint: dict[str, Any] | None = None
-        self._saved: dict[str, Any] | None = None
-        self._final: dict[str, Any] | None = None
+        self._checkpoint: Checkpoint | None = None
+        self._saved: StateDict | None = None
+        self._final: StateDict | None = None
         self._has_stepped = self._in_cycle = False
 
     # Before training.
 
-    def resume(self, checkpoint: dict[str, Any]) -> None:
+    def resume(self, checkpoint: Checkpoint) -> None:
         """Keep a checkpoint's state for `start`, fitted to this run's arguments."""
         section, agent = checkpoint[SECTION], self._agent
         self._checkpoint, self._saved = checkpoint, unpack(section.get("run"))
@@ -241,11 +242,11 @@ class Fit:
 
     # Saving.
 
-    def _passing_state(self) -> dict[str, Any]:
+    def _passing_state(self) -> StateDict:
         own = {"random": global_state(self._agent.module.device), "source": self._pipeline.source_state()}
         return {"own": own, "optimization": self.optimization.state_dict()}
 
-    def save(self, checkpoint: dict[str, Any]) -> None:
+    def save(self, checkpoint: Checkpoint) -> None:
         """Add all that a resume needs beside weights and optimizers. Every rank must call this."""
         if self._in_cycle:
             raise CheckpointError("No checkpoint was saved, since a cycle was left half done.")

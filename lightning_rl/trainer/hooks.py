@@ -9,6 +9,7 @@ from lightning.pytorch import Callback, LightningModule
 from lightning_rl.checkpoint.format import upgrade
 from lightning_rl.compiler.tracing import Accesses
 from lightning_rl.core import credentials
+from lightning_rl.core.aliases import Checkpoint, StateDict
 from lightning_rl.errors import ConfigError
 from lightning_rl.trainer import adjustments, checkpoints, private_lightning, refusals
 from lightning_rl.trainer.agent import AgentInternals
@@ -23,7 +24,7 @@ class TrainerHooks(KeepsEssentials, LightningModule):
 
     _rl_internals: AgentInternals
     #: The latest fit in this process.
-    _rl_fit: Any = None
+    _rl_fit: Fit | None = None
     #: Our section of the checkpoint whose weights are about to be loaded, without the run's state.
     _rl_loading: dict[str, Any] | None = None
 
@@ -99,11 +100,11 @@ class TrainerHooks(KeepsEssentials, LightningModule):
         _evaluate(self._rl_internals, "test", _data(self).settings.test_episodes)
 
     @essential
-    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+    def on_save_checkpoint(self, checkpoint: Checkpoint) -> None:
         checkpoints.save(checkpoint, self._rl_internals, _data(self), self._rl_fit)
 
     @essential
-    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+    def on_load_checkpoint(self, checkpoint: Checkpoint) -> None:
         section = upgrade(checkpoint)
         self._rl_loading = {entry: section[entry] for entry in ("agent", "data")}
         if private_lightning.has_trainer(self) and (stage := self.trainer.state.fn) != "predict":
@@ -111,10 +112,10 @@ class TrainerHooks(KeepsEssentials, LightningModule):
                 checkpoint, self._rl_internals, _data(self), self._rl_fit if stage == "fit" else None
             )
 
-    def get_extra_state(self) -> dict[str, Any]:
+    def get_extra_state(self) -> StateDict:
         return checkpoints.extra_state(self._rl_internals)
 
-    def set_extra_state(self, state: dict[str, Any]) -> None:
+    def set_extra_state(self, state: StateDict) -> None:
         checkpoints.set_extra_state(self._rl_internals, state)
 
     def load_state_dict(self, state_dict: Mapping[str, Any], *args: Any, **kwargs: Any) -> Any:

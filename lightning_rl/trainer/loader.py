@@ -2,9 +2,10 @@
 
 import itertools
 from collections.abc import Iterator
-from typing import Any
 
 import torch
+
+from lightning_rl.core.aliases import StateDict
 
 
 class CycleLoader:
@@ -22,8 +23,8 @@ class CycleLoader:
     def __iter__(self) -> Iterator[torch.Tensor]:
         return itertools.repeat(torch.zeros(1), self._length)
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> StateDict:
         return {}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: StateDict) -> None:
         pass

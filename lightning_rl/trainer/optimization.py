@@ -13,6 +13,7 @@ from lightning_rl.checkpoint.migrations import outline_by_order
 from lightning_rl.compiler.graph import Graph
 from lightning_rl.compiler.tracing import Snapshot
 from lightning_rl.core import private_torch
+from lightning_rl.core.aliases import Checkpoint, StateDict
 from lightning_rl.errors import ConfigError
 from lightning_rl.trainer import private_lightning
 from lightning_rl.trainer.agent import AgentInternals
@@ -44,7 +45,7 @@ class Optimization:
         self._offered = {parameter for parameter in agent.module.parameters() if parameter.requires_grad}
         self._warned: set[str] = set()
 
-    def align(self, checkpoint: dict[str, Any], saved: dict[str, Any] | None) -> None:
+    def align(self, checkpoint: Checkpoint, saved: StateDict | None) -> None:
         """Fit a checkpoint's optimizer states to the optimizers, before Lightning loads them."""
         optimizers, states = self._trainer.optimizers, checkpoint["optimizer_states"]
         if states and len(states) != len(optimizers):
@@ -61,7 +62,7 @@ class Optimization:
                 self._module, optimizer, configured, state, before, scheduled=scheduled
             )
 
-    def _outline_by_order(self, optimizer: Optimizer, state: dict[str, Any]) -> dict[str, Any]:
+    def _outline_by_order(self, optimizer: Optimizer, state: StateDict) -> dict[str, Any]:
         outline, names = (
             optimizer_state.outline(self._module, optimizer, []),
             {p: n for n, p in self._module.named_parameters()},
@@ -71,7 +72,7 @@ class Optimization:
                 outline["parameters"] = [names.get(parameter) for parameter in objective.parameters()]
         return outline_by_order(outline, optimizer.param_groups[0].keys(), state)
 
-    def start(self, context: UpdateContext, saved: dict[str, Any] | None) -> None:
+    def start(self, context: UpdateContext, saved: StateDict | None) -> None:
         """Get ready to update, as the run whose `state_dict` is `saved` would have gone on."""
         self._context, self.schedulers = context, Schedulers(self._trainer)
         self._first_switches = self._switches()
@@ -191,7 +192,7 @@ class Optimization:
             for kind, values in self._switches().items()
         }
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> StateDict:
         """What Lightning does not save, for `align` and `start`."""
         optimizers = self._trainer.optimizers
         configured = [*self._configured, *[[]] * len(optimizers)]

@@ -6,11 +6,12 @@ from typing import Any, ClassVar, Protocol
 from tensordict import TensorDict
 from torch import Tensor, nn
 
+from lightning_rl.core.aliases import ActingState, ActionMask, Observation, PlayerName
 from lightning_rl.core.fields import Step
 from lightning_rl.needs import Needs
 from lightning_rl.networks.builder import Networks
 from lightning_rl.networks.normalizers import RewardNormalizer
-from lightning_rl.networks.target import Target
+from lightning_rl.networks.target import Target, Updater
 from lightning_rl.pipeline.view import AgentView
 from lightning_rl.policy.inference import Inference
 from lightning_rl.policy.policy import Policy
@@ -46,7 +47,7 @@ class Agent(Protocol):
     def estimates(self, step: Step, action: Any) -> dict[str, Tensor]: ...
     def reconfigure(self, changed: Collection[str]) -> None: ...
     def prepare(self, batch: TensorDict, *, with_next: bool = True) -> TensorDict: ...
-    def followers(self) -> Sequence[Any]: ...
+    def followers(self) -> Sequence[Updater]: ...
     def own_modules(self) -> Iterator[nn.Module]: ...
     def all_objectives(self) -> list[Objective]: ...
     def sets(self, name: str) -> bool: ...
@@ -79,8 +80,15 @@ class Group(Protocol):
     def view(self, by_member: Sequence[AgentView]) -> AgentView:
         """What the data side gets of the whole group."""
 
-    def playing(self, observations: Any, player: Any) -> tuple[Inference, Any]:
+    def playing(self, observations: Observation, player: PlayerName) -> tuple[Inference, Observation]:
         """Who acts on a batch of one player's raw observations, and those as it takes them."""
 
-    def act(self, observation: Any, player: Any, deterministic: bool, masks: Any, state: Any) -> Any:
+    def act(
+        self,
+        observation: Observation,
+        player: PlayerName,
+        deterministic: bool,
+        masks: ActionMask,
+        state: ActingState,
+    ) -> Any:
         """See `RLModule.act`."""

@@ -6,6 +6,7 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.utilities import rank_zero_warn
 from lightning.pytorch.utilities.types import LRSchedulerConfig
 
+from lightning_rl.core.aliases import StateDict
 from lightning_rl.errors import ConfigError, suggestion
 
 
@@ -79,7 +80,7 @@ class Schedulers:
                     raise ConfigError(f"{message} Set its strict to false if it comes later.")
                 rank_zero_warn(message)
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> StateDict:
         """The counters, and the monitored values, which Lightning does not restore."""
         configs = self._trainer.lr_scheduler_configs
         return {
@@ -88,7 +89,7 @@ class Schedulers:
             "manual": [index for index, config in enumerate(configs) if self._is_manual(index, config)],
         }
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: StateDict) -> None:
         """Undo `state_dict`."""
         self._batches, self._epochs, self._epoch_is_due = state["counts"]
         self._monitored, self._manual = state["monitored"], list(state["manual"])

@@ -10,6 +10,7 @@ from torch import nn
 
 from lightning_rl.checkpoint.arguments import KINDS, parameters
 from lightning_rl.core import names
+from lightning_rl.core.aliases import StateDict
 from lightning_rl.errors import ConfigError, RLError
 from lightning_rl.networks.target import Target
 from lightning_rl.policy.transfer import copy_policy
@@ -49,7 +50,7 @@ class WarmStart:
             agent.arguments[name] = self._taken[name] = names.describe(default)
         return default
 
-    def shape(self, agent: Agent, own: dict[str, Any]) -> dict[str, Any]:
+    def shape(self, agent: Agent, own: StateDict) -> dict[str, Any]:
         """The arguments that shape a policy, with the source's in place of those that are unset."""
         theirs = dict(self.source.policy_arguments)
         theirs["actor"] = names.revive("actor", names.describe(theirs["actor"]), KINDS)  # One of its own.

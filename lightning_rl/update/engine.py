@@ -6,7 +6,6 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 from tensordict import TensorDict
@@ -14,9 +13,10 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_rl.compiler.graph import Graph
+from lightning_rl.core.aliases import StateDict
 from lightning_rl.core.fields import Fields, flatten, to_tensordict
 from lightning_rl.errors import RunError
-from lightning_rl.networks.target import TargetUpdater
+from lightning_rl.networks.target import Updater
 from lightning_rl.update.matching import match
 from lightning_rl.update.objective import Objective
 from lightning_rl.update.step import HALT, TD_ERROR, ObjectiveStep, Stage, UpdateContext
@@ -33,7 +33,7 @@ class UpdatePlan:
     """
 
     objectives: Sequence[Objective]
-    target_updaters: Sequence[TargetUpdater]
+    target_updaters: Sequence[Updater]
     transform: Callable[[TensorDict], TensorDict] | None
 
 
@@ -110,11 +110,11 @@ class Engine:
         sums, self._sums = self._sums, {}
         return {name: total / count for name, (total, count) in sums.items()}
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> StateDict:
         """The counters. Optimizer state is saved by Lightning."""
         return {"updates": self.updates, "sums": dict(self._sums)}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: StateDict) -> None:
         """Undo `state_dict`."""
         self.updates, self._sums = state["updates"], dict(state["sums"])
 
@@ -134,7 +134,7 @@ def _transform(function: Callable[[TensorDict], TensorDict], work: Fields) -> No
     work.update(flatten(function(to_tensordict(work))))
 
 
-def _move(updater: TargetUpdater, _: Fields) -> None:
+def _move(updater: Updater, _: Fields) -> None:
     updater()
 
 

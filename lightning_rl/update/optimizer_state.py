@@ -9,6 +9,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from lightning_rl.checkpoint.format import pack
+from lightning_rl.core.aliases import StateDict
 from lightning_rl.errors import ConfigError
 
 #: In a parameter group that follows one of the agent's schedules: the last `lr` that it was given.
@@ -34,7 +35,7 @@ def align(
     agent: nn.Module,
     optimizer: Optimizer,
     configured: list[dict[str, Any]],
-    saved: dict[str, Any],
+    saved: StateDict,
     before: dict[str, Any],
     *,
     scheduled: bool,

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from lightning_rl.core.aliases import StateDict
 from lightning_rl.core.fields import DONE, REWARD, TRUNCATED, VALID
 from lightning_rl.envs.adapters import copies
 from lightning_rl.envs.base import Envs
@@ -106,7 +107,7 @@ class ParallelEnvs(Envs):
                 array[part] = key in (DONE, TRUNCATED) or key[-1] == "action_mask"
         self.row[VALID][part] = False
 
-    def state_dict(self) -> list[dict[str, Any]]:
+    def state_dict(self) -> list[StateDict]:
         states = []
         for worker, part in zip(self._pool.workers, self._pool.parts, strict=True):
             worker.call("state_dict")
@@ -119,7 +120,7 @@ class ParallelEnvs(Envs):
                 states += [{}] * (part.stop - part.start)
         return states
 
-    def restore(self, states: list[dict[str, Any]], seeds: Sequence[int]) -> np.ndarray:
+    def restore(self, states: list[StateDict], seeds: Sequence[int]) -> np.ndarray:
         self._pool.seeds = list(seeds)
         self._pool.ask_all("adopt", self.calls)
         return np.concatenate(self._each("restore", states, seeds))
