@@ -113,10 +113,12 @@ class Conformed(Source):
         return all(equal.all() for equal in same.values())
 
     def state_dict(self) -> StateDict:
-        return {"own": self._source.state_dict(), "lost": self._lost}
+        return {"class": type(self._source).__name__, "own": self._source.state_dict(), "lost": self._lost}
 
     def restore(self, state: StateDict, seeds: Sequence[int]) -> int:
-        lost = self._source.restore(state["own"], seeds)
+        lost = self._source.restore(
+            state["own"] if state["class"] == type(self._source).__name__ else {}, seeds
+        )
         self._lost = np.ones(len(seeds), bool) if lost else state["lost"]
         return lost
 

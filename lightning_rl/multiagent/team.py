@@ -119,6 +119,13 @@ class Team:
             except ConfigError as error:
                 raise ConfigError(f"{error} (In the role {role}.)") from error
 
+    def check_resume(self, settings: Mapping[str, Any]) -> None:
+        if (before := sorted(settings.get("by_role") or ())) != sorted(self._options):
+            raise ConfigError(
+                f"by_role: the checkpoint has optimizers for {', '.join(before) or 'no single role'}. Name "
+                "the same roles, or go on from a file without optimizers, such as best.ckpt."
+            )
+
     def prefix(self, name: str) -> str:
         return f"{name}/" if len(self.members) > 1 else ""
 

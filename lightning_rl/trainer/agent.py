@@ -63,6 +63,7 @@ class AgentInternals:
         size_limit: If a checkpoint has given the arguments: the bytes that its size allows for the networks.
         spec_is_inferred: Whether its spaces came from a dataset. It may then train in any env that fits.
         dataset_split: Which episodes of a dataset it has learnt from, and which were held out.
+        spaces_from: What errors call the origin of the spaces that it is to be built for.
         came_built: Whether it had networks before this fit, which may thus be trained already.
     """
 
@@ -70,6 +71,7 @@ class AgentInternals:
     group: Group | None = None
     sequences: Sequences | None = None
     size_limit: int | None = None
+    spaces_from = "env"
     can_estimate, spec_is_inferred, came_built = True, False, False
 
     def __init__(
@@ -131,12 +133,12 @@ class AgentInternals:
 
     # Making the networks.
 
-    def build_for(self, spec: EnvSpec, origin: str = "env") -> None:
+    def build_for(self, spec: EnvSpec) -> None:
         """Make the networks for these spaces, unless they exist, in which case the spaces must be alike."""
         if (own := self.agent.spec) is not None:
             if difference := own.difference(spec):
                 hint = "" if own.obstacle(spec) else " To start a new run from it, use init_from."
-                raise ConfigError(f"{origin} does not fit the agent's own: its {difference}.{hint}")
+                raise ConfigError(f"{self.spaces_from} does not fit the agent's own: its {difference}.{hint}")
             return
         asked = {
             **self.for_groups,

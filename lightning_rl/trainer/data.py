@@ -258,11 +258,14 @@ def data_internals(data: object) -> DataInternals:
 def build_from(agent: AgentInternals, data: DataInternals) -> None:
     """Make an agent's networks for resolved data, with the first weights that its seed gives."""
     inputs, spec = data.inputs, agent.agent.spec
+    if inputs.has_spaces:
+        agent.spaces_from = "env" if inputs.factory else "source"
+    else:
+        agent.spaces_from = "dataset, with any observation_space and action_space,"
     if spec is None:
         agent.spec_is_inferred = not inputs.has_spaces
     elif agent.spec_is_inferred and inputs.has_spaces and not spec.obstacle(inputs.spec):
         return
-    origin = "env" if inputs.has_spaces else "dataset, with any observation_space and action_space,"
     with isolated(derive(data.settings.seed, "weights"), torch.device("cpu")):
-        agent.build_for(inputs.spec, origin)
+        agent.build_for(inputs.spec)
         agent.start_warm()

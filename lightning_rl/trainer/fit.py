@@ -106,6 +106,8 @@ class Fit:
             rank_zero_info(f"Credentials are not stored. To resume or test from a file, set {variables}.")
         self.session = sessions.Session(trainer, parent, frames)
         if checkpoint:
+            if agent.group and checkpoint["optimizer_states"]:
+                agent.group.check_resume(checkpoint[SECTION]["agent"]["settings"])
             self.optimization.align(checkpoint, self._saved and self._saved["optimization"])
             self._epochs.estimate(checkpoint["epoch"] + 1, frames)  # Lightning refuses any lower.
 

@@ -68,6 +68,9 @@ class Group(Protocol):
     def build(self) -> None:
         """Give each member its networks."""
 
+    def check_resume(self, settings: Mapping[str, Any]) -> None:
+        """Refuse to take over the optimizers of a run whose agent had these arguments, if they do not fit."""
+
     def prefix(self, name: str) -> str:
         """What a member's metrics begin with."""
 

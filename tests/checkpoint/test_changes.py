@@ -11,6 +11,7 @@ import pytest
 import torch
 from gymnasium import spaces
 
+import lightning_rl as rl
 from lightning_rl import BC, DQN, IQL, PPO, PQN, SAC, TD3, TD3BC, RLDataModule, RLError, Role, Roles
 from lightning_rl.checkpoint.arguments import parameters
 from tests import toys
@@ -58,6 +59,31 @@ def go(agent, path=None, trainer=None, **options):
     return types.SimpleNamespace(agent=agent, data=data, trainer=fitted, weights=weights(agent))
 
 
+class Fixed(rl.Actor):
+    def build(self, networks):
+        self.own = networks.actor(rl.stochastic_head(networks.spec.action))
+
+    def forward(self, step):
+        return self.own(step)
+
+
+class Ascending(rl.GradientBackend):
+    def reduce(self, gradients):
+        return [-gradient for gradient in gradients]
+
+
+class Resting(rl.Source):
+    def next(self, request):
+        size = (1, request.steps)
+        seen = {key: np.zeros((*size, *leaf.shape)) for key, leaf in Goals().observation_space.items()}
+        outcome = {"observation": seen, "reward": np.ones(size), "terminated": np.ones(size)}
+        return {"observation": seen, "action": np.zeros(size), "next": outcome}
+
+
+class Empty(rl.Buffer):
+    state_dict = load_state_dict = dict
+
+
 #: For each argument of an agent: another value, and what both runs need for it to matter.
 OTHER = {
     "gamma": 0.5,
@@ -91,6 +117,9 @@ OTHER = {
     "init_from": "a.ckpt",
     "central_critic": True,
     "agent_index": True,
+    "by_role": {"a": {}},
+    "actor": Fixed,
+    "gradient_backend": Ascending,
     "tau": 0.5,
     "temperature": 0.1,
     "learn_temperature": False,
@@ -225,6 +254,8 @@ DATA = {
     "passes": (1, {}),
     "updates_per_frame": (0.25, {}),
     "learning_starts": (100, {}),
+    "source": (Resting, {}),
+    "buffer": (Empty, {}),
     "buffer_size": (48, {}),
     "buffer_dir": ("replay", {}, lambda run: run.data.buffer.storage.allocator.directory),
     "buffer_device": ("cpu", {}, lambda run: internals(run.data).pipeline.settings.buffer_device),
@@ -252,6 +283,7 @@ DATA = {
     "seed": (1, {}),
 }
 REFUSED = ("action_mask", "info_keys", "dataset", "columns", "held_out", "observation_space", "action_space")
+REFUSED += ("buffer",)
 REFUSED += ("agent_roles", "players", "opponent", "self_play")  # This env has a single agent.
 WITH_PROCESSES = ("workers", "asynchronous", "max_lag", "worker_timeout", "worker_restarts", "roles")
 

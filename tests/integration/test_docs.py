@@ -36,7 +36,8 @@ def test_the_applied_guide_at_full_size():
 def test_the_code_of_a_page_runs(page):
     if page.name == "several-agents.md":
         pytest.importorskip("mpe2")
-    episodes = "" if page.name == "offline.md" else ", val_episodes=0, test_episodes=2"  # It has no env.
+    has_no_env = page.name in ("offline.md", "replacing-parts.md")
+    episodes = "" if has_no_env else ", val_episodes=0, test_episodes=2"
     code = re.sub(r"total_frames=[\d_]+", f"total_frames=128{episodes}", code_of(page))
     exec(code, scope := {"__name__": "page"})
     assert scope["data"].frames == 128

@@ -41,6 +41,8 @@ def test_a_role_has_its_own_optimizer_and_schedule_and_resumes():
     assert (type(listeners), type(rest)) == (torch.optim.SGD, torch.optim.Adam)
     assert (listeners.param_groups[0]["lr"], rest.param_groups[0]["lr"]) == (pytest.approx(0.025), 3e-4)
     assert {*listeners.param_groups[0]["params"]} == {*whole.lightning_module.teammates[0].parameters()}
+    with pytest.raises(RLError, match="by_role: the checkpoint has optimizers for listener"):
+        fit(PPO(by_role={"speaker": {}}, **SMALL), Signal, 128, "stopped.ckpt", **ROLLOUT)
 
 
 def test_a_mixer_trains_beside_roles_with_their_own_rates():

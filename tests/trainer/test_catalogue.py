@@ -315,7 +315,7 @@ def test_weight_averaging_is_validated_saved_and_resumed(name):
     last, best = (DQN.load_from_checkpoint(f"saved/{file}.ckpt") for file in ("last", "best"))
     assert_same(last, agent)
     assert last.frames == 96
-    assert not any(torch.equal(weights(best), raw) for raw in seen if best.frames > 40)
+    assert best.frames > 40 and not any(torch.equal(weights(best), raw) for raw in seen)
     with pytest.warns(UserWarning, match="exists and is not empty"):
         average(max_steps=16)
         assert_same(average(ckpt_path="saved/last.ckpt")[0], agent)
