@@ -195,6 +195,11 @@ class RLModule(names.RecordsArguments, ReservesNames, TrainerHooks, reserved=_RE
         """What `build` returned."""
         return self.policy.actor
 
+    @actor.setter
+    def actor(self, _: object) -> None:
+        # A module never gets here, since torch takes it first. Building checks that it is the actor.
+        raise self._rl_refusal("actor")
+
     def warm_default(self, name: str, value: Any, default: Any) -> Any:
         """In a constructor: `default` if there is an `init_from` and the argument is unset, else `value`."""
         if warm_start := self._rl_internals.warm_start:

@@ -7,7 +7,8 @@ import torch
 
 import lightning_rl
 from lightning_rl import DQN, PPO, QMIX, RLError
-from tests.helpers import REPLAY, ROLLOUT, SMALL, check_resume, data_for, fit, python, weights
+from tests.helpers import REPLAY, ROLLOUT, SMALL, assert_same, check_resume, data_for, fit, python, weights
+from tests.integration.test_replaced_parts import Headed
 from tests.multiagent.games import Signal
 
 ONE_UPDATE = {"frames_per_cycle": 32, "batch_size": 32, "passes": 1}
@@ -53,6 +54,14 @@ def test_a_mixer_trains_beside_roles_with_their_own_rates():
     fit(after, Signal, 60, **REPLAY)
     parts = [(a.actor, a.teammates[0].actor, a.extensions[0].mixer) for a in (before, after)]
     assert [torch.equal(*map(weights, pair)) for pair in zip(*parts, strict=True)] == [True, False, False]
+
+
+def test_each_role_gets_its_own_copy_of_a_given_actor():
+    own, given = (PPO(actor=actor, orthogonal_init=False, **SMALL) for actor in (None, Headed()))
+    for agent in (own, given):
+        fit(agent, Signal, 64, **ROLLOUT)
+    assert_same(own, given)
+    assert isinstance(given.teammates[0].actor, Headed)
 
 
 @pytest.mark.parametrize(

@@ -111,6 +111,7 @@ def test_the_base_classes_add_only_documented_names():
         ("lr", 1e-3, "reserved by"),
         ("policy", nn.Linear(1, 1), "reserved by"),
         ("spec", "mine", "reserved by"),
+        ("actor", None, "reserved by"),
         ("role_team", 1, "reserved by"),
         ("act", nn.ReLU(), "a method of"),
         ("discount", 0.99, "a method of"),

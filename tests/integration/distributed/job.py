@@ -220,7 +220,7 @@ def side_group():
 
     strategy = Unnamed(process_group_backend="cpu:gloo", timeout=datetime.timedelta(seconds=77))
     data, _ = train("side", DQN(**SMALL), "CartPole-v1", 120, None, {"strategy": strategy}, **REPLAY)
-    group = data.ranks.group
+    group = internals(data).ranks.group
     timeout = group._get_backend(torch.device("cpu")).options._timeout.total_seconds()
     note("group", [group is torch.distributed.group.WORLD, timeout, "GLOO_SOCKET_IFNAME" in os.environ])
 
