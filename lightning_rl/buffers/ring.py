@@ -6,8 +6,8 @@ import numpy as np
 class Ring:
     """A circular queue for each env, interleaved so that a step of all envs is contiguous.
 
-    A row's *position* counts the rows of its env before it, and never wraps. Neighbours
-    in time are thus neighbours in position, and nothing can join the newest row to the oldest.
+    A row's *position* counts the rows of its env before it, and never wraps. Neighbours in
+    time are thus neighbours in position, and nothing can join the newest row to the oldest.
 
     Attributes:
         head: For each env, the position that will be written next.

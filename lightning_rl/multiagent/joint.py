@@ -114,7 +114,7 @@ class RoleView:
         return {**observation, **added} if added else observation
 
     def sources(self) -> dict[Key, Key]:
-        """For each key that the policy reads from its index: the key in a joint row."""
+        """For each key that the policy reads: the key in a joint row."""
         base, inner = ("observation", self.name), ("observation",) if self._nests else ()
         keys = {(*inner, *key): (*base, *key) for key in self.own.observations}
         return keys | ({MASK: (*base, *MASK)} if self.own.action_mask else {})

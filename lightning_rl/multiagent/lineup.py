@@ -96,7 +96,7 @@ class LineupConfig:
         return Lineup(roles, players, self._self_play if is_on else None, opponent)
 
     def assumes_rivals(self, lineup: Lineup) -> bool:
-        """Whether `lineup` have an opponent that nobody asked for, in a game that has not been tried."""
+        """Whether `lineup` has an opponent that nobody asked for, in a game that has not been tried."""
         return bool(lineup.opponent and not self._opponent and self.is_cooperative is None)
 
     def _role_of(self, agents: Sequence[PlayerName]) -> dict[PlayerName, str]:

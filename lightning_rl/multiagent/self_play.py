@@ -14,7 +14,7 @@ from lightning_rl.multiagent import joint
 from lightning_rl.multiagent.lineup import SelfPlay
 from lightning_rl.multiagent.policy import TeamPolicy
 
-#: How often another past self takes the rival's lineup, for each one that joins the pool.
+#: How often another past self takes the rival's side, for each one that joins the pool.
 _DRAWS = 5
 #: Elo's K for one game, and the most for all games of a cycle, beyond which the rating would overshoot.
 _K, _MOST = 8, 400

@@ -37,7 +37,7 @@ from tests.helpers import (
     tiny,
     weights,
 )
-from tests.internals import engine_of
+from tests.internals import engine_of, internals
 
 DDP = json.loads(os.environ.get("TRAINER", '{"strategy": "ddp", "devices": 2}'))
 
