@@ -84,6 +84,8 @@ def merge(words: list[str], empty: Sequence[Part] = (), *, trains: bool = True) 
 def _choose(parts: dict[str, Part], typed: dict[str, Part]) -> None:
     """Put an agent that suits the spaces, and its settings, beneath the user's options."""
     part = typed["data"]
+    if part.arguments.get("source"):
+        raise ConfigError("fit cannot tell which agents a source serves. Name one with --model.")
     if not part.arguments.keys() & {"env", "dataset"}:
         raise ConfigError("fit needs --data.env or --data.dataset, or a --preset, --config or --ckpt_path.")
     config = dataclasses.replace(part, fixed=False, base=part.resolve()).to_config()

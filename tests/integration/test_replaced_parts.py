@@ -353,6 +353,9 @@ def test_the_command_takes_all_four_and_resumes_them(monkeypatch, capsys):
         best = pathlib.Path(capsys.readouterr().out.split("Checkpoint: ")[1].strip())
         return best.with_name("last.ckpt")
 
+    with pytest.raises(SystemExit):
+        run("--data.source=guide.Rooms", "--data.total_frames=80")
+    assert "Name one with --model" in capsys.readouterr().err
     whole, half = (run(*parts, *common, f"--data.total_frames={frames}") for frames in (80, 40))
     resumed = run(f"--ckpt_path={half}", "--data.total_frames=80")
     assert_same(*map(RLModule.load_from_checkpoint, (whole, resumed)))
