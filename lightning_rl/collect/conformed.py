@@ -6,11 +6,22 @@ from typing import Any
 import numpy as np
 import torch
 
+from lightning_rl.buffers.base import real_rows
 from lightning_rl.collect.source import Chunk, Request, Source
 from lightning_rl.core.aliases import ActionMask, Observation, StateDict
-from lightning_rl.core.fields import DONE, METRICS, REWARD, TERMINATED, TRUNCATED, VALID, Fields, flatten
+from lightning_rl.core.fields import (
+    DONE,
+    MASK,
+    METRICS,
+    REWARD,
+    TERMINATED,
+    TRUNCATED,
+    VALID,
+    Fields,
+    flatten,
+)
 from lightning_rl.envs.calls import CallLog
-from lightning_rl.envs.checks import outside
+from lightning_rl.envs.checks import forbidden, outside
 from lightning_rl.envs.faults import InfoNames
 from lightning_rl.envs.layout import ActionCaster, Layout
 from lightning_rl.errors import ConfigError
@@ -79,6 +90,11 @@ class Conformed(Source):
         shapes = {key: shape for key, shape in self._layout.shapes().items() if key[:2] != METRICS}
         if missing := [".".join(k) for k in shapes if k not in fields and k not in (TRUNCATED, DONE, VALID)]:
             raise ConfigError(f"{self._name} gave no {' and no '.join(missing)}.")
+        if unknown := [".".join(key) for key in fields if key not in shapes]:
+            raise ConfigError(
+                f"{self._name} gave {unknown[0]}, which is none of {', '.join(map('.'.join, shapes))}. Leave "
+                "it out, or put it under next.info and name it in info_keys."
+            )
         size = fields[REWARD].shape[:2]
         if len(size) < 2 or size[0] != self._num_envs or not 0 < size[1] <= request.steps:
             raise ConfigError(
@@ -86,11 +102,13 @@ class Conformed(Source):
                 f"time], with num_envs={self._num_envs} and up to request.steps={request.steps} steps."
             )
         for key, value in fields.items():
-            shape, dtype = shapes.get(key, (value.shape[2:], value.dtype))
+            shape, dtype = shapes[key]
             fields[key] = self._as(key, value, (*size, *shape), dtype)
         for key, leaf in self._layout.spec.actions.items():
             if not leaf.is_box and (bad := outside(leaf, fields[key])).any():
                 raise ConfigError(f"{self._name} gave the action {fields[key][bad][0]}, outside {leaf}.")
+        if MASK in fields and forbidden(real_rows(fields), self._layout.spec).any():
+            raise ConfigError(f"{self._name} gave an action that its action_mask forbids.")
         cut = fields.get(TRUNCATED, False) | fields.get(DONE, False) & ~fields[TERMINATED]
         return fields | {TRUNCATED: cut, DONE: fields[TERMINATED] | cut}
 

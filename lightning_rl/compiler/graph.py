@@ -132,7 +132,8 @@ class Graph:
         ) as error:
             raise ConfigError(
                 "compile=True cannot follow code that branches on a tensor's value, or whose shapes "
-                "depend on one. Use torch.where and masks there, or set compile=False."
+                "depend on one. Use torch.where and masks there, give torch's distributions "
+                "validate_args=False, or set compile=False."
             ) from error
         values = [node.meta.get("val") for node in trace.graph.nodes if node.users]
         uses_cpu = any(isinstance(value, Tensor) and value.is_cpu for value in values)

@@ -20,10 +20,10 @@ from lightning_rl.core.fields import (
     to_tensordict,
 )
 from lightning_rl.datasets.columns import check_columns
-from lightning_rl.datasets.logs import forbidden, missing_info, read_log
+from lightning_rl.datasets.logs import missing_info, read_log
 from lightning_rl.datasets.tables import is_table
 from lightning_rl.datasets.transitions import Transitions
-from lightning_rl.envs.checks import ObservationCheck, check_chunk, located, outside
+from lightning_rl.envs.checks import ObservationCheck, check_chunk, forbidden, located, outside
 from lightning_rl.envs.faults import EnvWarnings, Fault
 from lightning_rl.envs.infos import find
 from lightning_rl.envs.layout import Layout

@@ -15,7 +15,7 @@ from lightning_rl.datasets.cells import Column, read_columns
 from lightning_rl.datasets.columns import DONE_NAMES, USUAL, groups, space_of, with_usual
 from lightning_rl.datasets.tables import Table, folded
 from lightning_rl.datasets.transitions import Transitions
-from lightning_rl.envs.checks import outside
+from lightning_rl.envs.checks import forbidden, outside
 from lightning_rl.envs.layout import Layout
 from lightning_rl.errors import ConfigError
 from lightning_rl.specs import EnvSpec, Key, Space
@@ -82,19 +82,6 @@ def missing_info(key: str, lack: str) -> ConfigError:
         f"dataset: {lack}, and info_keys or the agent needs that number for every step. Add it, or if it is "
         f"only to be logged, use info_metrics={{{key}: last}} in place of info_keys."
     )
-
-
-def forbidden(rows: Fields, spec: EnvSpec) -> torch.Tensor:
-    """`[rows]`: whether a row's mask forbids its action."""
-    mask, first = rows[MASK], 0
-    found = torch.zeros(len(mask), dtype=torch.bool)
-    for key, leaf in spec.actions.items():
-        if not leaf.is_box:
-            starts = first + np.cumsum([0, *leaf.choices[:-1]]) - leaf.bounds()[0].ravel().astype(np.int64)
-            places = rows[key].reshape(len(mask), -1) + torch.from_numpy(starts)
-            found |= ~mask.gather(1, places.clamp(0, mask.shape[1] - 1)).all(1)
-            first += sum(leaf.choices)
-    return found
 
 
 def _check_losses(rows: Transitions, title: str) -> None:

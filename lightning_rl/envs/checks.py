@@ -2,6 +2,7 @@
 
 import math
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -43,6 +44,19 @@ def outside(space: Space, values: Tensor) -> Tensor:
         return (values < space.low[0]) | (values > space.high[0])
     low, high = (torch.from_numpy(bound).long().to(values.device) for bound in space.bounds())
     return (values < low) | (values > high)
+
+
+def forbidden(rows: Fields, spec: EnvSpec) -> torch.Tensor:
+    """`[rows]`: whether a row's mask forbids its action."""
+    mask, first = rows[MASK], 0
+    found = torch.zeros(len(mask), dtype=torch.bool)
+    for key, leaf in spec.actions.items():
+        if not leaf.is_box:
+            starts = first + np.cumsum([0, *leaf.choices[:-1]]) - leaf.bounds()[0].ravel().astype(np.int64)
+            places = rows[key].reshape(len(mask), -1) + torch.from_numpy(starts)
+            found |= ~mask.gather(1, places.clamp(0, mask.shape[1] - 1)).all(1)
+            first += sum(leaf.choices)
+    return found
 
 
 class ObservationCheck:

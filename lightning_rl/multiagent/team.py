@@ -51,7 +51,7 @@ class Team:
             raise ConfigError(
                 "model: central_critic or QMIX needs a global state, and the weights have none."
             )
-        self._options = _checked(self._first.for_groups["by_role"] or {}, list(self.spec.agents))
+        self._options = _checked(self._first.for_groups["by_role"] or {})
         self._first.assign(teammates=nn.ModuleList())  # The copies must not hold those of an earlier build.
         teammates = [copy.deepcopy(agent) for _ in range(len(self.spec.agents) - 1)]
         self._first.assign(teammates=nn.ModuleList(teammates))
@@ -131,6 +131,10 @@ class Team:
 
     def objectives(self, by_member: Sequence[Sequence[Objective]]) -> list[Objective]:
         """The roles' objectives of one name as one, whose loss is their sum."""
+        # Only training needs them all: a test may give a role to a fixed player.
+        if unknown := [str(role) for role in self._options if role not in self.members]:
+            hint = suggestion(unknown[0], self.members)
+            raise ConfigError(f"by_role: {unknown[0]} is none of {', '.join(self.members)}.{hint}")
         named: dict[str, dict[str, Objective]] = {}
         for role, objectives in zip(self.members, by_member, strict=True):
             for objective in objectives:
@@ -225,7 +229,7 @@ class Team:
         }
 
 
-def _checked(by_role: Any, roles: list[str]) -> dict[str, dict[str, Any]]:
+def _checked(by_role: Any) -> dict[str, dict[str, Any]]:
     """The agent's `by_role`, as arguments of `ParameterGroup`."""
     if not (isinstance(by_role, Mapping) and all(isinstance(own, Mapping) for own in by_role.values())):
         raise ConfigError(
@@ -233,8 +237,6 @@ def _checked(by_role: Any, roles: list[str]) -> dict[str, dict[str, Any]]:
         )
     checked = {}
     for role, given in by_role.items():
-        if role not in roles:
-            raise ConfigError(f"by_role: {role} is none of {', '.join(roles)}.{suggestion(str(role), roles)}")
         if unknown := [str(name) for name in given if name not in _ROLE_OPTIONS]:
             hint = suggestion(unknown[0], _ROLE_OPTIONS)
             raise ConfigError(f"by_role.{role}: {unknown[0]} is none of {', '.join(_ROLE_OPTIONS)}.{hint}")

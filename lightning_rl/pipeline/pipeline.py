@@ -9,7 +9,6 @@ import numpy as np
 import torch
 
 from lightning_rl.buffers.base import Buffer
-from lightning_rl.buffers.rollout import RolloutBuffer
 from lightning_rl.checkpoint.migrations import UNKNOWN
 from lightning_rl.collect.collector import Collector
 from lightning_rl.collect.episodes import EpisodeStatistics, OpenEpisodes, column_names
@@ -64,6 +63,7 @@ class Pipeline:
             buffer,
         )
         self._origin = "The source" if settings.has_source else "The env"
+        self._buffer_class = ("custom " if settings.has_buffer else "") + type(buffer).__name__
         self.seed, self._dataset = settings.seed, dataset
         self.budget = Budget(
             settings.total_frames,
@@ -203,7 +203,7 @@ class Pipeline:
 
     def state_dict(self) -> StateDict:
         """All but `source_state`."""
-        keep = self.settings.save_buffer and not isinstance(self.buffer, RolloutBuffer)
+        keep = self.settings.save_buffer and not self.settings.passes  # A rollout ends with its cycle.
         return {
             "num_envs": self.settings.num_envs,
             "filled": self._filled,
@@ -216,7 +216,7 @@ class Pipeline:
             "postproc": self.chain.state_dict(),
             "sampler": self.buffer.rng.bit_generator.state,
             "buffer": self.buffer.state_dict() if keep else None,
-            "buffer_class": type(self.buffer).__name__ if keep else None,
+            "buffer_class": self._buffer_class if keep else None,
             "curriculum": self.curriculum.state_dict() if self.curriculum and self.ranks.rank == 0 else None,
         }
 
@@ -235,10 +235,10 @@ class Pipeline:
         if self.curriculum and saved and saved[0]["curriculum"]:
             self.curriculum.load_state_dict(saved[0]["curriculum"])
         if saved and saved[0]["buffer"]:
-            if (kind := saved[0]["buffer_class"]) != type(self.buffer).__name__:
+            if (kind := saved[0]["buffer_class"]) != self._buffer_class:
                 raise ConfigError(
                     f"buffer: the checkpoint's replay is that of a {kind}, and this run has a "
-                    f"{type(self.buffer).__name__}. Keep it, or go on from a file without replay, such as "
+                    f"{self._buffer_class}. Keep it, or go on from a file without replay, such as "
                     "best.ckpt."
                 )
             held = self._fingerprint if saved[0]["dataset"] == UNKNOWN else saved[0]["dataset"]
@@ -248,6 +248,11 @@ class Pipeline:
                     "Keep the old ones, or go on from a file without replay, such as best.ckpt."
                 )
             self._fingerprint = held
+        elif len(self.buffer) and not self.settings.passes:
+            raise ConfigError(
+                f"buffer: this {type(self.buffer).__name__} holds rows already, which a new run would learn "
+                "from. Give a new one or its class. To start from old rows, give them as dataset."
+            )
         try:
             return self._start(saved)
         except Fault as fault:

@@ -1,11 +1,13 @@
 """Trying a policy on made-up inputs."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
 
 from lightning_rl.core.fields import MASK, STATE, Fields, nest, observation_dtype
+from lightning_rl.envs.checks import forbidden
 from lightning_rl.errors import ConfigError
 from lightning_rl.networks.builder import Actor
 from lightning_rl.networks.modes import Mode
@@ -34,41 +36,52 @@ def random_inputs(policy: Policy, rng: np.random.Generator, rows: int, spread: f
     return {key: torch.from_numpy(value) for key, value in values.items()}
 
 
-@torch.no_grad()
 def check_actor(policy: Policy, needs: Sequence[str], agent: str) -> None:
-    """Refuse a user's actor that lacks what `agent` needs of it, or that gives other shapes."""
-    actor, rows, floats = policy.actor, 3, torch.get_default_dtype()
+    """Refuse a user's actor that lacks what `agent` needs of it, or whose results are not as they must be."""
+    actor, spec, floats = policy.actor, policy.spec, torch.get_default_dtype()
     name = f"actor: {type(actor).__name__}"
     if not list(actor.parameters()):
         raise ConfigError(f"{name} has no parameters. Keep the layers that its build makes as attributes.")
     if "loss" in needs:
         needs = ["log_prob"] if getattr(type(actor), "loss") is Actor.loss else []  # noqa: B009
+    rows = 32 if spec.action_mask else 3
     inputs = random_inputs(policy, np.random.default_rng(0), rows, 1.0)
     inputs |= {
-        key: inputs[key].to(observation_dtype(s, floats)) for key, s in policy.spec.observations.items()
+        key: inputs[key].to(observation_dtype(leaf, floats)) for key, leaf in spec.observations.items()
     }
+
+    def check_shape(what: str, value: object, *shape: int) -> None:
+        if (given := getattr(value, "shape", ())) != (wanted := (rows, *shape)):
+            raise ConfigError(
+                f"{name} gave {what} the shape {list(given)} for {rows} rows, not {list(wanted)}."
+            )
+
     with torch.random.fork_rng(devices=[]), Mode(policy, training=False):
-        step = policy.read(inputs)[0]
-        wanted = needs if policy.is_stateful else ["sample", "mode", *needs]
-        distribution = actor(step) if wanted else None
+        methods = needs if policy.is_stateful else ["sample", "mode", *needs]
+        distribution: Any = actor(policy.read(inputs)[0]) if methods else None
         # Torch's own distributions have a `mode` that is no method.
-        found = {need: getattr(distribution, need, None) for need in wanted}
-        if missing := [need for need, part in found.items() if not callable(part)]:
+        if missing := [method for method in methods if not callable(getattr(distribution, method, None))]:
             raise ConfigError(
                 f"{name} gives a {type(distribution).__name__}, which lacks the method {missing[0]}() that "
-                f"{agent} needs. Our heads, such as stochastic_head(networks.spec.action), give one that "
-                "fits."
+                f"{agent} needs. Our heads, such as stochastic_head, give one that fits."
             )
-        shapes = []
         for behaviour in ("exploit", "explore"):
-            chosen = policy.forward(inputs, behaviour)
-            for key, leaf in policy.spec.actions.items():
-                shapes.append((".".join(key), chosen.get(key), (rows, *leaf.shape)))
-        for method, arguments in (("log_prob", [nest(chosen).get("action")]), ("entropy", [])):
-            if method in needs and all(getattr(value, "shape", ()) == shape for _, value, shape in shapes):
-                shapes.append((method, getattr(distribution, method)(*arguments), (rows,)))
-    for what, value, shape in shapes:
-        if (given := getattr(value, "shape", ())) != shape:
-            raise ConfigError(
-                f"{name} gave {what} the shape {list(given)} for {rows} rows, not {list(shape)}."
-            )
+            with torch.no_grad():
+                chosen = policy.forward(inputs, behaviour)
+            for key, leaf in spec.actions.items():
+                check_shape(".".join(key), chosen.get(key), *leaf.shape)
+            if spec.action_mask and forbidden(inputs | chosen, spec).any():
+                raise ConfigError(f'{name} chose an illegal action. Give its head step["action_mask"].')
+        if "log_prob" in needs:
+            check_shape("log_prob", distribution.log_prob(nest(chosen)["action"]))
+        if "entropy" in needs:
+            check_shape("entropy", distribution.entropy())
+        if "sample_with_log_prob" in needs:
+            action, log_prob = distribution.sample_with_log_prob()
+            check_shape("the action of sample_with_log_prob", action, *spec.action.shape)
+            check_shape("the log-probability of sample_with_log_prob", log_prob)
+            if log_prob.requires_grad and not action.requires_grad:
+                raise ConfigError(
+                    f"{name} gave an action without a gradient from sample_with_log_prob, so {agent} could "
+                    "not improve it. Draw it with rsample."
+                )

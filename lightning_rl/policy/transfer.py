@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from lightning_rl.core.fields import MASK, action_dtype, observation_dtype
 from lightning_rl.errors import ConfigError
-from lightning_rl.networks.builder import HeadActor
+from lightning_rl.networks.builder import Actor, HeadActor
 from lightning_rl.networks.heads import CategoricalHead, DeterministicHead, GaussianHead, TanhGaussianHead
 from lightning_rl.networks.modes import Mode
 from lightning_rl.networks.values import QNetwork
@@ -31,6 +31,8 @@ def copy_policy(old: Policy, new: Policy, *, spread: bool) -> list[str]:
         spread: Whether a Gaussian's learnt standard deviation is copied too.
     """
     spec, is_box = new.spec, old.spec.action.is_box and new.spec.action.is_box
+    if isinstance(new.actor, Actor) and old.spec.action != spec.action:  # Its state may hold the old bounds.
+        raise ConfigError(f"its action is {old.spec.action} against {spec.action}, and the actor is yours.")
     lenient = dataclasses.replace(spec, action_mask=old.spec.action_mask and spec.action_mask)
     if is_box and old.spec.action.shape == spec.action.shape:
         lenient = dataclasses.replace(lenient, action=old.spec.action)

@@ -15,6 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.export import ExportedProgram
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from tqdm.auto import tqdm
 
 from lightning_rl.checkpoint.io import write_files
@@ -112,7 +113,13 @@ def _checked(
     progress.update()
     example = tuple(random_inputs(agent.policy, rng, 3, 1.0).values())
     batch = torch.export.Dim.DYNAMIC
-    program = torch.export.export(deployed, example, dynamic_shapes=(tuple({0: batch} for _ in example),))
+    try:
+        program = torch.export.export(deployed, example, dynamic_shapes=(tuple({0: batch} for _ in example),))
+    except GuardOnDataDependentSymNode as error:
+        raise ConfigError(
+            "An export cannot follow code that branches on a tensor's value. Use torch.where there, and give "
+            "torch's distributions validate_args=False."
+        ) from error
     categories = agent.policy.spec.categories
     content, run = convert(program, deployed, {"categories": json.dumps(categories)} if categories else {})
     progress.update()

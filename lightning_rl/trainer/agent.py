@@ -204,9 +204,14 @@ class AgentInternals:
         """The parameters that building the networks anew would give, by name."""
         twin, spec = copy.deepcopy(self.module), self.spec
         (own := agent_internals(twin)).assign(spec=None)
-        own.size_limit = None
+        own.size_limit, trained = None, {p for p in own.agent.policy.actor.parameters() if p.requires_grad}
         with isolated(seed, self.module.device):
             own.build_for(spec)
+        if own.architecture.actor is not None and not trained.isdisjoint(own.architecture.actor.parameters()):
+            raise ConfigError(
+                f"actor: {type(own.architecture.actor).__name__} has layers that its build does not make, so "
+                "they cannot be given fresh weights. Make them in build, or freeze them."
+            )
         return {name: parameter.detach() for name, parameter in twin.named_parameters()}
 
     @property

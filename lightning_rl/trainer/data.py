@@ -47,6 +47,7 @@ class DataInternals:
     """
 
     pipeline: Pipeline | None = None
+    _buffer: Buffer | None = None
     start_early: Callable[[], None] | None = None
 
     def __init__(
@@ -62,7 +63,7 @@ class DataInternals:
         if not names.is_list(postproc := given["postproc"]):
             raise ConfigError(f"postproc must be a list, got {postproc!r}.")
         self._postproc = [names.instance("postproc", step, names.Storable) for step in postproc]
-        self._buffer = None if given["buffer"] is None else names.part("buffer", given["buffer"], Buffer)
+        self._given_buffer = given["buffer"]
         self._cpus = Roles.of(given["roles"])
         self.resources = contextlib.ExitStack()
         # Processes that are spawned or forked to train share this tensor, so the count comes back.
@@ -134,7 +135,8 @@ class DataInternals:
             if self.inputs.dataset is None:
                 raise ConfigError("dataset is needed to learn offline. To use the env, set offline=False.")
             agent.agent.extensions.check_offline()
-        if self._buffer is not None:
+        if self._given_buffer is not None:
+            self._buffer = names.part("buffer", self._given_buffer, Buffer)  # A class gives one for each fit.
             self._buffer.check(needs)
             kind, is_saved = type(self._buffer), self.settings.save_buffer and not needs.on_policy
             if is_saved and (
@@ -245,7 +247,11 @@ class DataInternals:
         self.resources.close()
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"pipeline": None, "_evaluator": None, "resources": contextlib.ExitStack()}
+        return (
+            vars(self)
+            | dict.fromkeys(("pipeline", "_buffer", "_evaluator"))
+            | {"resources": contextlib.ExitStack()}
+        )
 
 
 def data_internals(data: object) -> DataInternals:

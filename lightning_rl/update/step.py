@@ -140,11 +140,11 @@ class ObjectiveStep:
 
     def _give(self, work: Fields, stage: str, gradients: Sequence[Tensor]) -> None:
         if (backend := self.context.backend).replaces(stage):
-            given = [getattr(gradient, "shape", None) for gradient in gradients or ()]
-            if given != [parameter.shape for parameter in self.parameters]:
+            given = [isinstance(g, Tensor) and (g.shape, g.dtype) for g in gradients or ()]
+            if given != [(parameter.shape, parameter.dtype) for parameter in self.parameters]:
                 raise ConfigError(
                     f"gradient_backend: {type(backend).__name__}.{stage} must return a list with a gradient "
-                    "for each parameter, of that parameter's shape."
+                    "for each parameter, of that parameter's shape and dtype."
                 )
         work.update(zip(self._keys, gradients, strict=True))
 
@@ -214,7 +214,8 @@ class ObjectiveStep:
     def _clip_together(self, work: Fields, keys: list[Key], limit: float | None, *, eager: bool) -> Tensor:
         gradients = [work[key] for key in keys]
         if eager:
-            norm = self.context.backend.norm(gradients)
+            if not isinstance(norm := self.context.backend.norm(gradients), Tensor) or norm.ndim:
+                raise ConfigError(f"gradient_backend: norm must return a scalar tensor, got {norm!r}.")
         else:  # The compiler can fuse this form.
             norm = torch.stack([gradient.square().sum() for gradient in gradients]).sum().sqrt()
         # On the CPU, reading the norm is free, and most gradients need no clipping.

@@ -22,11 +22,13 @@ from tests.helpers import (
     SMALL,
     assert_same,
     check_resume,
+    data_for,
     fit,
     float16,
     python,
     rows,
     trained,
+    trainer,
     weights,
 )
 
@@ -102,10 +104,28 @@ class Normal(Headed):
         return torch.distributions.Normal(self.network(step), 1)
 
 
+class Branching(Headed):
+    def forward(self, step):
+        return super().forward(step if step["observation"].sum() < 1e9 else None)
+
+
+guide.Branching, Branching.__module__ = Branching, "guide"
+
+
 class Unsummed(Headed):
     def forward(self, step):
         distribution = super().forward(step)
         distribution.log_prob = lambda action: action
+        return distribution
+
+
+class Detached(Headed):
+    def forward(self, step):
+        distribution = super().forward(step)
+        distribution.sample_with_log_prob = lambda: (
+            a := distribution.sample().detach(),
+            distribution.log_prob(a),
+        )
         return distribution
 
 
@@ -116,6 +136,7 @@ class Unsummed(Headed):
         (lambda: PPO(actor=nn.Linear(3, 1)), "must be a lightning_rl.Actor, got a Linear.*set network"),
         (lambda: PPO(actor=Normal()), r"Normal, which lacks the method mode\(\) that PPO needs"),
         (lambda: SAC(actor=guide.BetaActor()), r"lacks the method sample_with_log_prob\(\)"),
+        (lambda: SAC(actor=Detached()), "an action without a gradient from sample_with_log_prob"),
         (lambda: PPO(actor=Unsummed()), r"gave log_prob the shape \[3, 1\] for 3 rows, not \[3\]"),
         (lambda: PPO(actor=Headed(), log_std=-1), "log_std does not apply to PPO, which is given an actor"),
         (lambda: PPO(actor=PPO(actor=Headed()).policy_arguments["actor"]), "belongs to an agent already"),
@@ -124,6 +145,45 @@ class Unsummed(Headed):
 def test_an_actor_that_cannot_work_is_refused(make, message):
     with pytest.raises(RLError, match=message):
         make().build_networks(RLDataModule("Pendulum-v1", total_frames=100))
+
+
+def test_an_actor_must_keep_to_the_mask():
+    class Unmasked(Headed):
+        def forward(self, step):
+            return self.head(self.network(step))
+
+    data = RLDataModule("Taxi-v4", action_mask="action_mask", total_frames=100)
+    assert PPO(actor=Headed()).build_networks(data).spec.action_mask
+    with pytest.raises(RLError, match="Unmasked chose an illegal action"):
+        PPO(actor=Unmasked()).build_networks(data)
+
+
+def test_an_actor_exports_and_takes_no_weights_for_other_bounds():
+    fit(PPO(actor=guide.BetaActor(), **SMALL), "Pendulum-v1", 32, **ROLLOUT)[1].save_checkpoint("a.ckpt")
+    assert [path.name for path in rl.export("a.ckpt", "a.pt2")] == ["a.pt2"]
+    wider = [{"class": "RescaleAction", "min_action": np.float32(-10), "max_action": np.float32(10)}]
+    with pytest.raises(RLError, match=r"its action is Box\(-2.*the actor is yours"):
+        PPO(init_from="a.ckpt").build_networks(RLDataModule("Pendulum-v1", wrappers=wider, total_frames=1))
+
+
+def test_an_export_names_a_branch_that_it_cannot_follow():
+    fit(PPO(actor=Branching(), **SMALL), "Pendulum-v1", 32, **ROLLOUT)[1].save_checkpoint("a.ckpt")
+    with pytest.raises(RLError, match="branches on a tensor's value"):
+        rl.export("a.ckpt", "a.pt2")
+
+
+def test_a_reset_reaches_all_of_an_actor_or_is_refused():
+    class Early(Headed):
+        def __init__(self):
+            super().__init__()
+            self.unused = nn.Linear(1, 1)
+
+    plain, given = (
+        PPO(actor=a, extensions=[rl.PeriodicReset(2)], orthogonal_init=False) for a in (None, Headed())
+    )
+    assert_same(trained(plain), trained(given))
+    with pytest.raises(RLError, match="Early has layers that its build does not make"):
+        trained(PPO(actor=Early(), extensions=[rl.PeriodicReset(2)]))
 
 
 def from_source(agent, source, frames=96, **options):
@@ -186,6 +246,7 @@ class Changed(guide.Rooms):
         (SAC, lambda rows: rows | {"next": {}}, {}, "gave no next.observation and no next.reward"),
         (SAC, lambda rows: rows | {"action": rows["action"][0]}, {}, r"action the shape \[2, 1\], not"),
         (SAC, lambda rows: rows | {"action": rows["action"] * np.nan}, {}, "The source gave a NaN"),
+        (SAC, lambda rows: rows | {"discount": rows["action"]}, {}, "gave discount, which is none of"),
         (SAC, lambda rows: rows, {"workers": 1}, "workers applies to the envs that we step"),
         (SAC, lambda rows: rows, {"info_keys": ["cost"]}, "gave no next.info.cost"),
         (PPO, lambda rows: rows | {"action": rows["action"] / 2}, {}, "must give the actions of request.act"),
@@ -231,11 +292,43 @@ def test_the_losses_get_what_a_buffer_draws():
 def test_a_buffer_resumes_exactly_and_is_not_mistaken_for_another():
     options = REPLAY | {"num_envs": 2, "buffer": {"class": guide.Reservoir, "size": 30}}
     check_resume(lambda: DQN(n_step=3, **SMALL), "CartPole-v1", 128, 15, **options)
-    with pytest.raises(RLError, match="replay is that of a Reservoir, and this run has a ReplayBuffer"):
+    with pytest.raises(
+        RLError, match="replay is that of a custom Reservoir, and this run has a ReplayBuffer"
+    ):
         fit(DQN(n_step=3, **SMALL), "CartPole-v1", 128, "stopped.ckpt", **options | {"buffer": None})
     with pytest.warns(UserWarning, match="1 ranks x 2 envs"):
         data, _ = fit(DQN(n_step=3, **SMALL), "CartPole-v1", 64, "stopped.ckpt", **options | {"num_envs": 1})
     assert data.buffer.seen == 62  # The last two rows wait for their sums.
+
+
+def test_a_second_fit_learns_from_no_row_of_the_first():
+    data = data_for("CartPole-v1", 60, buffer=guide.Reservoir, **REPLAY)
+    for agent in (agents := [DQN(**SMALL), DQN(**SMALL)]):
+        trainer().fit(agent, data)
+    assert_same(*agents)
+    with pytest.raises(RLError, match="this Reservoir holds rows already"):
+        fit(DQN(**SMALL), "CartPole-v1", 60, buffer=data.buffer, **REPLAY)
+
+
+def test_a_buffer_may_have_the_name_of_ours_or_serve_rollouts():
+    class ReplayBuffer(guide.Reservoir):
+        pass
+
+    class Latest(rl.Buffer):
+        rows = ()
+        draw = guide.Reservoir.draw
+
+        def check(self, needs):
+            pass
+
+        def __len__(self):
+            return len(self.rows)
+
+        def add(self, rows):
+            self.rows = rows
+
+    check_resume(lambda: DQN(**SMALL), "CartPole-v1", 80, 15, buffer=ReplayBuffer, **REPLAY)
+    check_resume(lambda: PPO(**SMALL), "CartPole-v1", 128, 2, buffer=Latest, **ROLLOUT)
 
 
 class Unsaved(rl.Buffer):
@@ -331,12 +424,24 @@ def test_a_backend_that_cannot_work_is_refused():
         def reduce(self, gradients):
             super().reduce(gradients)
 
+    class Rounding(rl.GradientBackend):
+        def reduce(self, gradients):
+            return [gradient.bfloat16() for gradient in gradients]
+
+    class Plain(rl.GradientBackend):
+        def norm(self, gradients):
+            return 1.0
+
     class Stepping(DQN):
         def optimizer_step(self, *_):
             pass
 
     with pytest.raises(RLError, match=r"Lazy\.reduce must return a list with a gradient for each"):
         trained(DQN(gradient_backend=Lazy))
+    with pytest.raises(RLError, match="shape and dtype"):
+        trained(DQN(gradient_backend=Rounding))
+    with pytest.raises(RLError, match="norm must return a scalar tensor"):
+        trained(DQN(gradient_backend=Plain))
     with pytest.raises(RLError, match="Scripted has its own step, and Stepping overrides optimizer_step"):
         trained(Stepping(gradient_backend=Scripted))
     with pytest.raises(RLError, match="cannot scale losses for 16-mixed"):

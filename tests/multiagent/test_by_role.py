@@ -7,7 +7,18 @@ import torch
 
 import lightning_rl
 from lightning_rl import DQN, PPO, QMIX, RLError
-from tests.helpers import REPLAY, ROLLOUT, SMALL, assert_same, check_resume, data_for, fit, python, weights
+from tests.helpers import (
+    REPLAY,
+    ROLLOUT,
+    SMALL,
+    assert_same,
+    check_resume,
+    data_for,
+    fit,
+    python,
+    trainer,
+    weights,
+)
 from tests.integration.test_replaced_parts import Headed
 from tests.multiagent.games import Signal
 
@@ -54,6 +65,13 @@ def test_a_mixer_trains_beside_roles_with_their_own_rates():
     fit(after, Signal, 60, **REPLAY)
     parts = [(a.actor, a.teammates[0].actor, a.extensions[0].mixer) for a in (before, after)]
     assert [torch.equal(*map(weights, pair)) for pair in zip(*parts, strict=True)] == [True, False, False]
+
+
+def test_a_test_may_give_such_a_role_to_a_fixed_player():
+    options = {"by_role": {"listener": {"lr": 1e-3}}, **SMALL}
+    fit(PPO(**options), Signal, 32, **ROLLOUT)[1].save_checkpoint("a.ckpt")
+    data = data_for(Signal, 32, players={"listener": "random"})
+    assert "test/speaker/return" in trainer().test(PPO(**options), data, "a.ckpt", verbose=False)[0]
 
 
 def test_each_role_gets_its_own_copy_of_a_given_actor():
