@@ -48,6 +48,7 @@ from .extensions.periodic_reset import PeriodicReset as PeriodicReset
 from .extensions.random_shift import RandomShift as RandomShift
 from .extensions.rnd import RND as RND
 from .losses.latent import balanced_kl as balanced_kl, mix_uniform as mix_uniform
+from .losses.minibatch import whole_minibatch as whole_minibatch
 from .losses.offline import advantage_weight as advantage_weight, expectile_error as expectile_error
 from .losses.ppo import clipped_surrogate as clipped_surrogate, value_error as value_error
 from .losses.reduction import standardize as standardize, weighted_mean as weighted_mean

@@ -60,6 +60,8 @@ class RLDataModule(
         cycles_per_step: Cycles in one Lightning batch. Learning is the same for any number. With cycles
             of a frame or two, 16 saves time where there are batch hooks or several ranks.
         batch_size: Rows in a rank's minibatch.
+        microbatch_size: The most rows that pass the networks at once. An update still has the gradient of
+            its whole minibatch, in less memory.
         passes: On-policy: how often each collected frame is learnt from.
         updates_per_frame: Off-policy: updates for each frame that a rank collects.
         learning_starts: Off-policy: frames of random actions before any update, over all ranks. After
@@ -132,6 +134,7 @@ class RLDataModule(
         frames_per_cycle: int | None = None,
         cycles_per_step: int = 1,
         batch_size: int | None = None,
+        microbatch_size: int | None = None,
         passes: int | None = None,
         updates_per_frame: float | None = None,
         learning_starts: int | None = None,

@@ -1,7 +1,7 @@
 """The LightningModule that every agent subclasses: its options, networks, losses and actions."""
 
 import os
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, ClassVar, Literal, TypeVar
 
 import torch
@@ -221,6 +221,15 @@ class RLModule(names.RecordsArguments, ReservesNames, TrainerHooks, reserved=_RE
         target: Any = self.trunk_target and self.trunk_target.network
         parts = (self.policy, self.reward_normalizer, target, self._rl_internals.needs.sequences)
         return prepare(batch, *parts, with_next=with_next)
+
+    def in_microbatches(
+        self, function: Callable[[TensorDict], tuple[Tensor, ...]], rows: TensorDict
+    ) -> tuple[Tensor, ...]:
+        """In `annotate`: `function(rows)`, computed for `microbatch_size` rows at a time.
+
+        It must give a tuple of `[rows, ...]` tensors.
+        """
+        return self._rl_internals.in_microbatches(function, rows)
 
     def discount(self, batch: TensorDict) -> Tensor:
         """`[rows, 1]`: what the value of `next.observation` counts for; 0 after a termination."""

@@ -103,11 +103,10 @@ class PPO(RLModule):
 
     def annotate(self, chunk: TensorDict) -> TensorDict:
         # One pass over the chunk gives it all, since these are the weights that the updates start from.
-        rows, shape = self.prepare(chunk.flatten(0, 1)), chunk["next", "reward"].shape
-        value, next_value = self.critic(rows).view(shape), self.critic(rows["next"]).view(shape)
-        ends = chunk["next", "terminated"], chunk["next", "done"]
-        steps = (rows["next", "reward"].view(shape), value, next_value, *ends)
-        chunk["action_log_prob"] = self.actor(rows).log_prob(rows["action"]).view(chunk.shape)
+        *columns, log_prob = self.in_microbatches(self._evaluate, chunk.flatten(0, 1))
+        reward, value, next_value = (column.view(chunk["next", "reward"].shape) for column in columns)
+        steps = (reward, value, next_value, chunk["next", "terminated"], chunk["next", "done"])
+        chunk["action_log_prob"] = log_prob.view(chunk.shape)
         if (behaviour := chunk.get("behaviour_log_prob", None)) is None:
             advantage = gae(*steps, self.gamma, self.gae_lambda)
             target = value + advantage
@@ -116,6 +115,11 @@ class PPO(RLModule):
             advantage, target = vtrace(*steps, ratio[..., None], self.gamma, self.gae_lambda)
         chunk["state_value"], chunk["advantage"], chunk["value_target"] = value, advantage, target
         return chunk
+
+    def _evaluate(self, rows: TensorDict) -> tuple[Tensor, ...]:
+        rows = self.prepare(rows)
+        values = self.critic(rows), self.critic(rows["next"])
+        return rows["next", "reward"], *values, self.actor(rows).log_prob(rows["action"])
 
     def estimates(self, step: Step, action: Any) -> dict[str, Tensor]:
         return {"value": self.critic(step).squeeze(-1)}

@@ -50,12 +50,15 @@ class PQN(RLModule):
 
     def annotate(self, chunk: TensorDict) -> TensorDict:
         # G = r + gamma ((1 - lambda) max Q' + lambda G') is max Q plus its generalised advantage.
-        rows, shape = self.prepare(chunk.flatten(0, 1)), chunk["next", "reward"].shape
-        best, next_value = (self.actor(step).logits.amax(-1).view(shape) for step in (rows, rows["next"]))
-        reward = rows["next", "reward"].view(shape)
+        columns = self.in_microbatches(self._evaluate, chunk.flatten(0, 1))
+        reward, best, next_value = (column.view(chunk["next", "reward"].shape) for column in columns)
         ends = chunk["next", "terminated"], chunk["next", "done"]
         chunk["value_target"] = best + gae(reward, best, next_value, *ends, self.gamma, self.q_lambda)
         return chunk
+
+    def _evaluate(self, rows: TensorDict) -> tuple[Tensor, ...]:
+        rows = self.prepare(rows)
+        return rows["next", "reward"], *(self.actor(step).logits.amax(-1) for step in (rows, rows["next"]))
 
     def estimates(self, step: Step, action: Tensor) -> dict[str, Tensor]:
         return self.actor.estimates(step)

@@ -4,7 +4,7 @@ from typing import Any
 
 from tensordict import TensorDict
 
-from lightning_rl import TD3, Loss, Schedule, check_range, weighted_mean
+from lightning_rl import TD3, Loss, Schedule, check_range, weighted_mean, whole_minibatch
 
 
 class TD3BC(TD3):
@@ -27,5 +27,5 @@ class TD3BC(TD3):
         policy = self.actor(batch)
         value = self.head.value(self.critic.first(batch, policy.mode()))
         distance = (policy.unit - policy.scale.to_unit(batch["action"])).square().mean(-1)
-        loss = distance - self.alpha * value / (value.detach().abs().mean() + 1e-8)
+        loss = distance - self.alpha * value / (whole_minibatch(value.detach()).abs().mean() + 1e-8)
         return weighted_mean(loss, batch.get("weight", None)), {"distance": distance}

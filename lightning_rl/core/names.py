@@ -285,3 +285,8 @@ def is_default(cls: type, name: str, value: Any) -> bool:
     signatures = (inspect.signature(vars(c)["__init__"]) for c in cls.__mro__ if "__init__" in vars(c))
     defaults = [s.parameters[name].default for s in signatures if name in s.parameters]
     return bool(defaults) and plain(describe(value)) == plain(describe(defaults[0]))
+
+
+def overrides(thing: object, base: type, name: str) -> bool:
+    """Whether a subclass or the instance itself has replaced a method of `base`."""
+    return getattr(getattr(thing, name), "__func__", None) is not getattr(base, name)

@@ -16,11 +16,14 @@ __all__ = ["TorchDispatchMode", "fake_tensor", "tree_map"]
 # Each acts on a list of tensors in one call.
 foreach_copy_, foreach_lerp_, foreach_norm = torch._foreach_copy_, torch._foreach_lerp_, torch._foreach_norm
 foreach_div, foreach_div_, foreach_mul = torch._foreach_div, torch._foreach_div_, torch._foreach_mul
+foreach_mul_ = torch._foreach_mul_
 fused_adam_, fused_adamw_ = torch._fused_adam_, torch._fused_adamw_
 #: Builds a TensorDict without checking its shapes.
 unchecked_tensordict = TensorDict._new_unsafe
 #: The tables of a tensor's hooks, or None for each that it never had.
 gradient_hooks = operator.attrgetter("_backward_hooks", "_post_accumulate_grad_hooks")
+#: How often a tensor has been changed in place.
+version = operator.attrgetter("_version")
 #: The tables of a module's own parameters and children.
 members = operator.attrgetter("_parameters", "_modules")
 #: The attributes of a module in which its `__getattr__` looks.

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from lightning_rl.errors import shape_error
+from lightning_rl.losses.minibatch import whole_minibatch
 
 
 def weighted_mean(values: Tensor, weight: Tensor | None) -> Tensor:
@@ -18,18 +19,19 @@ def weighted_mean(values: Tensor, weight: Tensor | None) -> Tensor:
 
 
 def standardize(values: Tensor, weight: Tensor | None) -> Tensor:
-    """`values` `[rows]` with mean 0 and standard deviation 1 over the rows whose weight is 1."""
-    if weight is None and len(values) > 1:
-        std, centre = torch.std_mean(values)
-        return (values - centre) / (std + 1e-8)
+    """`values` `[rows]` with mean 0 and standard deviation 1 over the minibatch's rows whose weight is 1."""
     if weight is None:
-        return values
+        if len(every := whole_minibatch(values)) < 2:
+            return values
+        std, centre = torch.std_mean(every)
+        return (values - centre) / (std + 1e-8)
     if values.shape != (by_row := _by_row(weight)).shape:
         rule = "standardize takes values [rows] and weight [rows, 1]"
         raise shape_error(rule, values=values, weight=weight)
-    centred = values - (values * by_row).sum() / by_row.sum().clamp(min=1)
-    variance = (centred.square() * by_row).sum() / (by_row.sum() - 1).clamp(min=1)
-    return centred / (variance.sqrt() + 1e-8)
+    every, by_row = whole_minibatch(values), whole_minibatch(by_row)
+    centre = (every * by_row).sum() / by_row.sum().clamp(min=1)
+    variance = ((every - centre).square() * by_row).sum() / (by_row.sum() - 1).clamp(min=1)
+    return (values - centre) / (variance.sqrt() + 1e-8)
 
 
 def _by_row(weight: Tensor) -> Tensor:

@@ -125,10 +125,10 @@ class Assembly:
         settings, inputs, agent = self._settings, self._inputs, self._agent
         dataset = inputs.training and dataclasses.replace(inputs.training, layout=self._layout)
         seed = derive(settings.seed, "sampling", agent.frames, self._ranks.rank)
-        if (window := agent.needs.sequences) and settings.batch_size % window.length:
-            raise ConfigError(
-                f"batch_size={settings.batch_size} must be a multiple of sequence_length={window.length}."
-            )
+        window = agent.needs.sequences
+        for name in ("batch_size", "microbatch_size"):
+            if window and (size := getattr(settings, name)) and size % window.length:
+                raise ConfigError(f"{name}={size} must be a multiple of sequence_length={window.length}.")
         if buffer is not None:
             buffer.rng = np.random.default_rng(seed)
         elif agent.needs.on_policy:

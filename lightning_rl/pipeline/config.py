@@ -61,6 +61,7 @@ class DataConfig:
     frames_per_cycle: int
     cycles_per_step: int
     batch_size: int
+    microbatch_size: int
     passes: int
     updates_per_frame: float
     learning_starts: int

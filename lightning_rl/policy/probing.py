@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from lightning_rl.core.fields import MASK, STATE, Fields, nest, observation_dtype
+from lightning_rl.core.names import overrides
 from lightning_rl.envs.checks import forbidden
 from lightning_rl.errors import ConfigError
 from lightning_rl.networks.builder import Actor
@@ -43,7 +44,7 @@ def check_actor(policy: Policy, needs: Sequence[str], agent: str) -> None:
     if not list(actor.parameters()):
         raise ConfigError(f"{name} has no parameters. Keep the layers that its build makes as attributes.")
     if "loss" in needs:
-        needs = ["log_prob"] if getattr(type(actor), "loss") is Actor.loss else []  # noqa: B009
+        needs = [] if overrides(actor, Actor, "loss") else ["log_prob"]
     rows = 32 if spec.action_mask else 3
     inputs = random_inputs(policy, np.random.default_rng(0), rows, 1.0)
     inputs |= {

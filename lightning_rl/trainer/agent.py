@@ -3,8 +3,9 @@
 import copy
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Mapping
-from typing import Any, cast
+from typing import Any, TypeAlias, cast
 
 import torch
 from lightning.pytorch import LightningModule
@@ -39,6 +40,7 @@ from lightning_rl.update.engine import UpdatePlan
 from lightning_rl.update.objective import Objective
 from lightning_rl.update.optimizer_config import OptimizerConfig, Parts, own_rate
 
+Tensors: TypeAlias = tuple[Tensor, ...]
 #: The arguments that shape the policy, which `init_from` takes from its checkpoint.
 _POLICY_ARGUMENTS = ["actor", "hidden", "activation", "network", "encoders", "actor_keys", "share_encoder"]
 _POLICY_ARGUMENTS += ["memory", "normalize_observations", "agent_index"]
@@ -61,6 +63,7 @@ class AgentInternals:
         needs: Once it is built: `all_needs`.
         can_estimate: Whether its critics can read what acting has.
         size_limit: If a checkpoint has given the arguments: the bytes that its size allows for the networks.
+        microbatch_size: That of the latest fit.
         spec_is_inferred: Whether its spaces came from a dataset. It may then train in any env that fits.
         dataset_split: Which episodes of a dataset it has learnt from, and which were held out.
         spaces_from: What errors call the origin of the spaces that it is to be built for.
@@ -71,6 +74,7 @@ class AgentInternals:
     group: Group | None = None
     sequences: Sequences | None = None
     size_limit: int | None = None
+    microbatch_size: int | None = None
     spaces_from = "env"
     can_estimate, spec_is_inferred, came_built = True, False, False
 
@@ -253,6 +257,14 @@ class AgentInternals:
     def prepare(self, batch: TensorDict) -> TensorDict:
         """A raw minibatch as the losses of `update_plan` get it."""
         return batch if self.group else self.agent.prepare(batch, with_next=self.needs.next_features)
+
+    def in_microbatches(self, function: Callable[[TensorDict], Tensors], rows: TensorDict) -> Tensors:
+        """See `RLModule.in_microbatches`."""
+        count = math.ceil(len(rows) / (self.microbatch_size or len(rows)))
+        if count == 1:
+            return function(rows)
+        results = [function(piece) for piece in rows.chunk(count)]
+        return tuple(map(torch.cat, zip(*results, strict=True)))
 
     def parts(self) -> Parts:
         """The parameters by the names that `lr_by_part` may use."""

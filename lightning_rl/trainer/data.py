@@ -139,9 +139,8 @@ class DataInternals:
             self._buffer = names.part("buffer", self._given_buffer, Buffer)  # A class gives one for each fit.
             self._buffer.check(needs)
             kind, is_saved = type(self._buffer), self.settings.save_buffer and not needs.on_policy
-            if is_saved and (
-                kind.state_dict is Buffer.state_dict or kind.load_state_dict is Buffer.load_state_dict
-            ):
+            methods = ("state_dict", "load_state_dict")
+            if is_saved and not all(names.overrides(self._buffer, Buffer, method) for method in methods):
                 raise ConfigError(
                     f"buffer: checkpoints cannot hold {kind.__name__} without its state_dict and "
                     "load_state_dict. Define both, or set save_buffer=False."

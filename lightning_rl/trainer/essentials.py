@@ -7,11 +7,6 @@ from typing import Any, TypeVar
 Method = TypeVar("Method", bound=Callable[..., Any])
 
 
-def overrides(thing: object, base: type, name: str) -> bool:
-    """Whether a subclass or the instance itself has replaced a method of `base`."""
-    return getattr(getattr(thing, name), "__func__", None) is not getattr(base, name)
-
-
 def essential(method: Method) -> Method:
     """Mark a hook of a `KeepsEssentials`: if an override does not reach it, it runs after the override."""
 

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from lightning_rl.compiler.tracing import Accesses
 from lightning_rl.core import names
 from lightning_rl.core.fields import REWARD
+from lightning_rl.core.names import overrides
 from lightning_rl.core.ranks import Ranks
 from lightning_rl.errors import ConfigError
 from lightning_rl.extension import Extension
@@ -20,7 +21,6 @@ from lightning_rl.needs import Criterion, Needs
 from lightning_rl.networks.builder import Networks
 from lightning_rl.networks.modes import Mode
 from lightning_rl.policy.policy import Policy
-from lightning_rl.trainer.essentials import overrides
 from lightning_rl.update.objective import Objective
 
 

@@ -28,6 +28,7 @@ from lightning_rl.trainer.optimization import Optimization
 from lightning_rl.trainer.reporting import Reporter
 from lightning_rl.trainer.signals import Signals
 from lightning_rl.trainer.unwatched import Unwatched
+from lightning_rl.update.microbatches import Microbatches
 from lightning_rl.update.scaling import LossScale
 from lightning_rl.update.step import UpdateContext
 
@@ -125,6 +126,8 @@ class Fit:
             return
         assert self.session
         agent, trainer, saved, frames = self._agent, self._trainer, self._saved, self._agent.agent.frames
+        for member in agent.members.values():
+            member.microbatch_size = self._data.settings.microbatch_size
         self._pipeline = pipeline = self._data.open(agent, saved_rows(saved))
         self._signals, self._unwatched = Signals(trainer, self.session), Unwatched(trainer)
         context, device, rank = self._update_context(), agent.module.device, pipeline.ranks.rank
@@ -154,7 +157,11 @@ class Fit:
         off = functools.partial(torch.autocast, device.type, enabled=False)
         self._full_precision = off if is_mixed else contextlib.nullcontext
         autocast = plugin.forward_context if is_mixed else contextlib.nullcontext
-        return UpdateContext(agent.prepare, autocast, agent.agent.max_grad_norm, backend, self._scale)
+        context = UpdateContext(agent.prepare, autocast, agent.agent.max_grad_norm, backend, self._scale)
+        settings, window = self._data.settings, agent.needs.sequences
+        if (size := settings.microbatch_size) and size < settings.batch_size:
+            context.microbatches = Microbatches(size // window.length if window else size, {})
+        return context
 
     @property
     def _updates(self) -> int:

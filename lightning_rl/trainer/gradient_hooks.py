@@ -9,10 +9,10 @@ from torch.optim import Optimizer
 
 from lightning_rl.compiler.graph import Graph
 from lightning_rl.core import private_torch
+from lightning_rl.core.names import overrides
 from lightning_rl.errors import ConfigError
 from lightning_rl.trainer import private_lightning
 from lightning_rl.trainer.backend import take_gradients
-from lightning_rl.trainer.essentials import overrides
 from lightning_rl.update.backend import GradientBackend
 
 _SHARED = ("on_before_backward", "on_after_backward", "on_before_optimizer_step", "on_before_zero_grad")
@@ -91,7 +91,7 @@ class LightningHooks:
             if any(p.grad is not None and p.grad.any() for p in parameters):
                 raise ConfigError(
                     "optimizer_zero_grad left gradients in place, but they cannot accumulate over updates. "
-                    "Clear them, and raise batch_size instead."
+                    "Clear them, and raise batch_size with a microbatch_size instead."
                 )
         for parameter in parameters:
             parameter.grad = None

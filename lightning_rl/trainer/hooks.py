@@ -10,11 +10,12 @@ from lightning_rl.checkpoint.format import upgrade
 from lightning_rl.compiler.tracing import Accesses
 from lightning_rl.core import credentials
 from lightning_rl.core.aliases import Checkpoint, StateDict
+from lightning_rl.core.names import overrides
 from lightning_rl.errors import ConfigError
 from lightning_rl.trainer import adjustments, checkpoints, private_lightning, refusals
 from lightning_rl.trainer.agent import AgentInternals
 from lightning_rl.trainer.data import DataInternals, build_from, data_internals
-from lightning_rl.trainer.essentials import KeepsEssentials, essential, overrides
+from lightning_rl.trainer.essentials import KeepsEssentials, essential
 from lightning_rl.trainer.fit import Fit
 from lightning_rl.trainer.reporting import log_settings
 

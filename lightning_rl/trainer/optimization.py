@@ -23,6 +23,7 @@ from lightning_rl.trainer.schedulers import Schedulers
 from lightning_rl.update import optimizer_state
 from lightning_rl.update.engine import Engine
 from lightning_rl.update.matching import parameters_of
+from lightning_rl.update.microbatches import Microbatches
 from lightning_rl.update.objective import Objective
 from lightning_rl.update.step import UpdateContext
 
@@ -131,10 +132,14 @@ class Optimization:
         self._adopt([part for objective in plan.objectives for part in objective.divided()])
         hooks = LightningHooks(agent, self._context.backend, self._undisturbed)
         self._hooked = bool(hooks)
-        limit = self._agent.agent.max_grad_norm
-        self.engine.arrange(
-            plan, optimizers, dataclasses.replace(self._context, max_grad_norm=limit, hooks=hooks or None)
+        pieces = self._context.microbatches
+        context = dataclasses.replace(
+            self._context,
+            max_grad_norm=self._agent.agent.max_grad_norm,
+            hooks=hooks or None,
+            microbatches=pieces and Microbatches(pieces.size, dict(agent.named_buffers())),
         )
+        self.engine.arrange(plan, optimizers, context)
         steps = self.engine.steps
         self._adams = list({adam: None for d in steps for share in d.shares for adam in share.adams})
         self._parameters = list(agent.parameters())

@@ -20,7 +20,8 @@ _CALLBACKS: dict[type, str] = {
         "that changes what is learnt. Set batch_size, or search it with sweep."
     ),
     callbacks.GradientAccumulationScheduler: (
-        "GradientAccumulationScheduler does not apply, since every minibatch is an update. Raise batch_size."
+        "GradientAccumulationScheduler does not apply, since every minibatch is an update. Raise batch_size, "
+        "and set microbatch_size."
     ),
     callbacks.SpikeDetection: (
         "SpikeDetection needs one loss for each batch, and a cycle has any number. A loss that is not "
@@ -55,7 +56,10 @@ def check_trainer(trainer: Trainer) -> None:
     if trainer.gradient_clip_val:
         raise ConfigError("trainer.gradient_clip_val does not apply; set the agent's max_grad_norm.")
     if trainer.accumulate_grad_batches != 1:
-        raise ConfigError("trainer.accumulate_grad_batches does not apply; raise batch_size.")
+        raise ConfigError(
+            "trainer.accumulate_grad_batches does not apply. Raise the data's batch_size, and set its "
+            "microbatch_size to the rows that fit in memory."
+        )
     if private_lightning.has_comm_hook(trainer):
         raise ConfigError(
             "ddp_comm_hook does not apply, since each objective's gradient is one plain all-reduce."

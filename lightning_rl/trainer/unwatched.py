@@ -9,8 +9,8 @@ from lightning.pytorch.plugins import DoublePrecision, MixedPrecision, Precision
 from lightning.pytorch.profilers import PassThroughProfiler
 from lightning.pytorch.strategies import SingleDeviceStrategy
 
+from lightning_rl.core.names import overrides
 from lightning_rl.trainer import private_lightning
-from lightning_rl.trainer.essentials import overrides
 
 #: Lightning gets its turn this often, for progress bars and timed checkpoints.
 SECONDS = 0.05

@@ -1,5 +1,6 @@
 """One objective's part of an update, as a list of stages."""
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
@@ -13,12 +14,13 @@ from torch.optim import Optimizer
 
 from lightning_rl.compiler.rewrites import computed_once
 from lightning_rl.compiler.tracing import Accesses
-from lightning_rl.core import private_torch
+from lightning_rl.core import private_torch, shards
 from lightning_rl.core.fields import Fields, to_tensordict
 from lightning_rl.errors import ConfigError, shape_error
 from lightning_rl.specs import Key
 from lightning_rl.update.backend import GradientBackend
 from lightning_rl.update.matching import Share
+from lightning_rl.update.microbatches import Microbatches
 from lightning_rl.update.objective import Loss, Objective
 from lightning_rl.update.scaling import LossScale
 
@@ -72,6 +74,7 @@ class UpdateContext:
         backend: Takes gradients and steps. It has the job's ranks.
         scale: The loss scale, under float16.
         hooks: The user's hooks, if there are any.
+        microbatches: Divides each minibatch, if it takes several passes.
     """
 
     prepare: Callable[[TensorDict], TensorDict]
@@ -80,6 +83,7 @@ class UpdateContext:
     backend: GradientBackend
     scale: LossScale | None
     hooks: Hooks | None = None
+    microbatches: Microbatches | None = None
 
 
 class ObjectiveStep:
@@ -96,6 +100,7 @@ class ObjectiveStep:
         self.parameters = [parameter for parameter in objective.parameters() if parameter in stepped]
         self.key: Key = (WORK, "metrics", objective.name)
         self.names: list[str] = []
+        self._is_sharded, self._is_checked = any(map(shards.is_sharded, self.parameters)), False
         self._keys: list[Key] = [(WORK, "gradient", str(i)) for i in range(len(self.parameters))]
         key_of: dict[Tensor, Key] = dict(zip(self.parameters, self._keys, strict=True))
         self._adams = [(a, [key_of[p] for p in a.parameters]) for share in shares for a in share.adams]
@@ -119,8 +124,8 @@ class ObjectiveStep:
     def _until_step(self, *, tracing: bool) -> list[Stage]:
         hooks = self.context.hooks if self.parameters else None
         backend = self.context.backend
-        is_plain = not (backend.replaces("backward") or (hooks and hooks.needs_backward))
-        stages = [Stage(self._differentiate, is_plain)]
+        is_own = backend.replaces("forward") or backend.replaces("backward") or self.context.microbatches
+        stages = [Stage(self._differentiate, not (is_own or (hooks and hooks.needs_backward)))]
         if backend.replaces("reduce") and self.parameters:
             stages.append(Stage(self._reduce, False))
         elif backend.ranks.size > 1:
@@ -138,7 +143,7 @@ class ObjectiveStep:
     def _take(self, work: Fields) -> list[Tensor]:
         return [work.pop(key) for key in self._keys]
 
-    def _give(self, work: Fields, stage: str, gradients: Sequence[Tensor]) -> None:
+    def _given(self, stage: str, gradients: Sequence[Tensor]) -> Sequence[Tensor]:
         if (backend := self.context.backend).replaces(stage):
             given = [isinstance(g, Tensor) and (g.shape, g.dtype) for g in gradients or ()]
             if given != [(parameter.shape, parameter.dtype) for parameter in self.parameters]:
@@ -146,47 +151,72 @@ class ObjectiveStep:
                     f"gradient_backend: {type(backend).__name__}.{stage} must return a list with a gradient "
                     "for each parameter, of that parameter's shape and dtype."
                 )
-        work.update(zip(self._keys, gradients, strict=True))
+        return gradients
+
+    def forward(self, rows: Fields, *, is_last: bool = True) -> Loss:
+        """The loss of some raw rows."""
+        context, batch = self.context, to_tensordict(rows)
+        Accesses.enter(self.objective.loss)
+
+        def compute() -> Loss:
+            with context.autocast():
+                return self.objective.loss(context.prepare(batch))
+
+        return self._checked(context.backend.forward(compute, self.parameters, is_last=is_last))
+
+    def backward(self, loss: Tensor) -> Sequence[Tensor]:
+        """This rank's gradients."""
+        context = self.context
+        scaled = loss * context.scale.value if context.scale else loss
+        if not self.parameters:  # All are frozen, but the metrics and TD errors still count.
+            return ()
+        if context.hooks and context.hooks.needs_backward:
+            return self._given("backward", context.hooks.backward(scaled, self.parameters))
+        return self._given("backward", context.backend.backward(scaled, self.parameters))
 
     def _differentiate(self, work: Fields) -> None:
-        context = self.context
-        batch = to_tensordict({key: value for key, value in work.items() if key[0] != WORK})
-        Accesses.enter(self.objective.loss)
+        rows = {key: value for key, value in work.items() if key[0] != WORK}
         with torch.enable_grad():
-            with context.autocast():
-                result = self.objective.loss(context.prepare(batch))
-            loss, metrics = self._checked(result)
-            scaled = loss * context.scale.value if context.scale else loss
-            gradients: Sequence[Tensor]
-            if not self.parameters:  # All are frozen, but the metrics and TD errors still count.
-                gradients = ()
-            elif context.hooks and context.hooks.needs_backward:
-                gradients = context.hooks.backward(scaled, self.parameters)
+            if microbatches := self.context.microbatches:
+                self._check_once(microbatches, rows)
+                loss, metrics, gradients = microbatches.accumulate(rows, self)
             else:
-                gradients = context.backend.backward(scaled, self.parameters)
-        self._give(work, "backward", gradients)
+                loss, metrics = self.forward(rows)
+                gradients = self.backward(loss)
+        work.update(zip(self._keys, gradients, strict=True))
         if "td_error" in metrics:
             work[TD_ERROR] = metrics["td_error"].detach()
         self.names = ["loss", *metrics, "grad_norm"]
         values = (value if value.is_floating_point() else value.float() for value in metrics.values())
         work[self.key] = torch.stack([loss, *(v.mean() if v.ndim else v for v in values)])
 
+    def _check_once(self, microbatches: Microbatches, rows: Fields) -> None:
+        if self.parameters and not self._is_checked:
+            exact = dataclasses.replace(self.context, autocast=contextlib.nullcontext, scale=None, hooks=None)
+            unwatched = ObjectiveStep(self.objective, self.shares, exact)
+            microbatches.check(rows, unwatched, exact.backend, self.objective.name)
+            self._is_checked = True
+
     def _checked(self, result: Loss) -> Loss:
         rule = f"The loss of objective {self.objective.name!r} must return a scalar tensor"
         loss, metrics = result if isinstance(result, tuple) and len(result) == 2 else (None, None)
         if isinstance(loss, Tensor) and loss.ndim:
             raise shape_error(f"{rule}, such as a weighted_mean", loss=loss)
-        if not isinstance(loss, Tensor) or metrics is None or (self.parameters and not loss.requires_grad):
+        needs_gradient = self.parameters and torch.is_grad_enabled()
+        if not isinstance(loss, Tensor) or metrics is None or (needs_gradient and not loss.requires_grad):
             raise ConfigError(f"{rule} that depends on its parameters, and a dictionary of metrics.")
         return loss, metrics
 
     def _average(self, work: Fields) -> None:
         # The metrics ride along, so that every rank logs, stops and fails alike.
-        *gradients, work[self.key] = self.context.backend.ranks.average([*self._take(work), work[self.key]])
-        work.update(zip(self._keys, gradients, strict=True))
+        keys = [*self._keys, self.key]
+        if self._is_sharded:  # The backward pass has reduced the shards.
+            keys = [key for key in keys if not shards.is_sharded(work[key])]
+        work.update(zip(keys, self.context.backend.ranks.average([work[key] for key in keys]), strict=True))
 
     def _reduce(self, work: Fields) -> None:
-        self._give(work, "reduce", self.context.backend.reduce(self._take(work)))
+        gradients = self._given("reduce", self.context.backend.reduce(self._take(work)))
+        work.update(zip(self._keys, gradients, strict=True))
         self.context.backend.ranks.average_(work[self.key])
 
     def _unscale(self, work: Fields) -> None:
@@ -221,7 +251,10 @@ class ObjectiveStep:
         # On the CPU, reading the norm is free, and most gradients need no clipping.
         if limit is not None and not (eager and norm.is_cpu and norm.item() <= limit):
             factor, norm = computed_once((limit / (norm + 1e-6)).clamp(max=1), norm)
-            work.update(zip(keys, private_torch.foreach_mul(gradients, factor), strict=True))
+            if self._is_sharded:  # They are large, and each is in memory of its own.
+                private_torch.foreach_mul_(list(map(shards.local, gradients)), factor)
+            else:
+                work.update(zip(keys, private_torch.foreach_mul(gradients, factor), strict=True))
         return norm
 
     def _step_adams(self, work: Fields, *, eager: bool) -> None:
@@ -241,7 +274,8 @@ class ObjectiveStep:
     def _fill_grad(self, work: Fields) -> None:
         for parameter, gradient in zip(self.parameters, self._take(work), strict=True):
             # Autograd may give one tensor for two parameters, or one number expanded to a shape.
-            parameter.grad = torch.empty_like(parameter).copy_(gradient)
+            is_own = shards.is_sharded(gradient)
+            parameter.grad = gradient if is_own else torch.empty_like(parameter).copy_(gradient)
 
     def _read_grad(self, work: Fields) -> list[Tensor]:
         gradients = [torch.zeros_like(p) if p.grad is None else p.grad for p in self.parameters]

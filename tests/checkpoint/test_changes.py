@@ -251,6 +251,7 @@ DATA = {
     "frames_per_cycle": (8, {}),
     "cycles_per_step": (4, {}, lambda run: run.trainer.global_step),
     "batch_size": (8, {}),
+    "microbatch_size": (4, {}, lambda run: run.agent._rl_fit.optimization._context.microbatches),
     "passes": (1, {}),
     "updates_per_frame": (0.25, {}),
     "learning_starts": (100, {}),
