@@ -69,8 +69,9 @@ class Space:
             kind, low, high = "MultiBinary", 0, 1
         else:
             raise ConfigError(
-                f"env: {name} is a {type(space).__name__} space, which has no fixed shape. Drop it "
-                "with the FilterObservation wrapper, or encode it with TransformObservation."
+                f"env: {name} is a {type(space).__name__} space, which has no fixed shape. Drop it with the "
+                "FilterObservation wrapper, encode it with TransformObservation, or give the agent an actor "
+                "that reads it."
             )
         shape = tuple(int(size) for size in space.shape or ())
         return cls(kind, shape, np.dtype(space.dtype).name, _compact(low), _compact(high))

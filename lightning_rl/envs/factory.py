@@ -11,6 +11,7 @@ from gymnasium.vector import AutoresetMode, VectorEnv, VectorWrapper
 from lightning_rl.core import names
 from lightning_rl.envs import atari
 from lightning_rl.envs.adapted import AdaptedEnv, Adapter, Reads
+from lightning_rl.envs.codec import Codec
 from lightning_rl.envs.repeat import ActionRepeat
 from lightning_rl.envs.simulators import SelfResetting, as_vector_env
 from lightning_rl.envs.wrappers import check_normalizers
@@ -43,6 +44,7 @@ class EnvFactory:
         combined: How a repeated action's steps are combined, for names in `info`.
         for_adapter: The arguments that an `Adapter` reads.
         reads: What an adapted env is to report.
+        codec: The actor's, which then translates each env's values.
         kept: An env that every call gives, and that nobody closes: the user's own object, or a simulator
             that cannot be made twice.
     """
@@ -72,6 +74,7 @@ class EnvFactory:
         self.combined: dict[str, str] = {}
         self.kept: Any = None
         self.reads = Reads()
+        self.codec: Codec | None = None
         self._adapter: Adapter = plugin(Adapter)(self.for_adapter)
         self.action_repeat = check_int("action_repeat", self.action_repeat)
         if not names.is_list(self.wrappers):
@@ -86,6 +89,8 @@ class EnvFactory:
         self._wrappers = [names.resolve_component("wrappers", w, WRAPPER_KINDS) for w in self.wrappers]
         is_callable = not (_is_id(self.env) or self.is_object)
         self._callable = names.resolve_component("env", self.env, ENV_KINDS) if is_callable else None
+        if resolve_names := getattr(self._callable, "resolve_names", None):
+            self.env_kwargs = resolve_names(self.env_kwargs)
         if self.vectorize not in ("copies", "native", "envpool"):
             raise ConfigError(f"vectorize must be copies, native or envpool: {self.vectorize!r}.")
         if (
@@ -146,6 +151,8 @@ class EnvFactory:
                 as_vector_env(env) if isinstance(kind, type) and issubclass(kind, VectorWrapper) else env
             )
         check_normalizers(env)
+        if self.codec and not isinstance(env, gym.Env):
+            raise ConfigError(f"env must give a single Gymnasium Env for this actor, got {type(env).__name__}.")
         if self._adapter.accepts(env):
             if self.action_repeat > 1:
                 raise ConfigError(
@@ -159,7 +166,7 @@ class EnvFactory:
         if name := next(iter(self.for_adapter), None):
             raise ConfigError(f"{name} applies to a PettingZoo env, and env gives a Gymnasium one.")
         _check_interface(env := as_vector_env(env))
-        return env
+        return self.codec.wrap(env) if self.codec else env
 
     def _make(self, num_envs: int) -> Any:
         if self.is_object:

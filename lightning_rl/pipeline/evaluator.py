@@ -18,6 +18,7 @@ from lightning_rl.core.statistics import margin
 from lightning_rl.envs.adapted import AdaptedEnv
 from lightning_rl.envs.adapters import open_envs
 from lightning_rl.envs.base import Envs
+from lightning_rl.envs.codec import CodedEnv
 from lightning_rl.envs.factory import EnvFactory
 from lightning_rl.envs.faults import Fault
 from lightning_rl.envs.layout import ActionCaster, Layout
@@ -33,6 +34,8 @@ from lightning_rl.pipeline.view import AgentView
 
 #: The share of unsupported choices beyond which an estimate comes with a warning.
 _DOUBTFUL = 0.1
+#: The most episodes of each env that are shown to the user.
+_SAMPLES = 8
 
 
 @dataclasses.dataclass
@@ -42,10 +45,12 @@ class Evaluation:
     Attributes:
         metrics: What to log.
         episodes: For those of the metrics that are means: each episode's value.
+        samples: If the envs are coded: some of this rank's episodes, for people to read.
     """
 
     metrics: dict[str, float] = dataclasses.field(default_factory=dict)
     episodes: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
+    samples: list[dict[str, Any]] = dataclasses.field(default_factory=list)
 
 
 class Evaluator:
@@ -76,10 +81,12 @@ class Evaluator:
         """
         variants, own = self._inputs.variants, slice(ranks.rank, None, ranks.size)
         seeds = [derive(settings.seed, stage, i) // variants * variants + i % variants for i in episodes[own]]
+        if self._inputs.codec:  # With successive seeds, an env that has a list of tasks gives each once.
+            seeds = [derive(settings.seed, stage) + i for i in episodes[own]]
         # A score may need what only training has loaded.
         criteria = [c for c in agent.criteria if c.limit is not None or training]
         names = [*column_names(settings.info_keys, settings.info_metrics), *(c.name for c in criteria)]
-        env_warnings, played = self._inputs.env_warnings, {}
+        env_warnings, played, samples = self._inputs.env_warnings, {}, []
         most = min(settings.num_envs, math.ceil(max(settings.val_episodes, len(episodes)) / ranks.size))
         # An env that training goes on with must not be left holding inference tensors.
         with torch.inference_mode(False), torch.no_grad():
@@ -92,10 +99,12 @@ class Evaluator:
                         results[own] = play(
                             envs, acting, seeds, settings.eval_max_steps, env_warnings, criteria
                         )
+                    samples += [{"env": name} | row if name else row for row in _samples(envs, len(seeds))]
                     if training and self._shares(envs, training):
                         training.restart()
                 played[name] = ranks.stack(torch.from_numpy(results)).sum(0).numpy()
             found = self._estimate(stage, agent) if stage in self._inputs.held_out else Evaluation()
+        found.samples = samples
         if played and "" not in played:
             played[""] = np.stack(list(played.values())).mean(0)
         for name, results in played.items():
@@ -178,6 +187,11 @@ def _judging(envs: Envs) -> Iterator[None]:
     yield
     for env in adapted:
         env.is_evaluating = False
+
+
+def _samples(envs: Envs, episodes: int) -> list[dict[str, Any]]:
+    last_round = envs.envs[: episodes and (episodes - 1) % envs.num_envs + 1]
+    return [env.sample for env in last_round[:_SAMPLES] if isinstance(env, CodedEnv)]
 
 
 def _means(results: np.ndarray, names: list[str], *, interval: bool) -> Mapping[str, Any]:

@@ -17,6 +17,7 @@ from lightning_rl.datasets.split import split
 from lightning_rl.datasets.tables import listing
 from lightning_rl.datasets.transitions import Transitions
 from lightning_rl.envs.adapted import AdaptedEnv, Reads
+from lightning_rl.envs.codec import Codec, CodedEnv
 from lightning_rl.envs.factory import EnvFactory
 from lightning_rl.envs.faults import EnvWarnings
 from lightning_rl.envs.wrappers import time_limit
@@ -51,11 +52,13 @@ class Inputs:
         held_out: Its episodes for `val` and for `test`.
         record: Which episodes are on which side, for the agent to keep.
         horizon: The steps of its longest episode.
-        own_metrics: What an adapted env adds to `info_metrics`.
+        codec: The actor's, if it has one.
+        own_metrics: What an adapted or coded env adds to `info_metrics`.
         variants: The kinds of episode that evaluation takes in turn.
     """
 
     spec: EnvSpec
+    codec: Codec | None = None
 
     def __init__(self, given: Mapping[str, Any]) -> None:
         env, self.dataset = given["env"], given["dataset"]
@@ -141,11 +144,29 @@ class Inputs:
         """Whether one env must both train and evaluate."""
         return bool(self.factory and (self._wants_sharing or self.factory.kept is not None))
 
+    def translate_with(self, codec: Codec | None) -> None:
+        """From now on, envs and the dataset pass through an actor's codec, or through none."""
+        self.codec = codec
+        for factory in self._all_factories():
+            if factory.codec is not codec:
+                factory.codec, factory.kept = codec, None
+        if codec:
+            if self.source is not None or self.spaces or (self._has_share and self.share):
+                raise ConfigError(
+                    "source, held_out, observation_space and action_space do not apply to this actor, which "
+                    "translates the values itself. To judge it on other data, use val_envs and test_envs."
+                )
+            self.share = 0
+
+    def _all_factories(self) -> list[EnvFactory]:
+        others = [factory for envs in self._others.values() for factory in envs.values()]
+        return [*others, self.factory] if self.factory else others
+
     def open_env(self, settings: DataConfig, needs: Needs | None) -> int:
         """Make one env if there is any, and take its spaces. Returns how many envs a rank has."""
         self.release()
         summed = dict.fromkeys(needs.info_keys if needs else (), "sum")
-        for factory in (f for others in self._others.values() for f in (*others.values(), self.factory) if f):
+        for factory in self._all_factories():
             clash = (name for name, how in settings.info_metrics.items() if summed.get(name, how) != how)
             if factory.action_repeat > 1 and (name := next(clash, None)):
                 raise ConfigError(f"info_metrics: under action_repeat, the agent needs the sum of {name}.")
@@ -162,7 +183,10 @@ class Inputs:
             return settings.num_envs
         self.first = self.factory(settings.num_envs)
         self.spec = self.factory.spec_of(self.first)
-        if isinstance(env := self.first, AdaptedEnv):
+        if isinstance(env := self.first, CodedEnv):
+            env.check()
+            self.own_metrics = env.metrics
+        if isinstance(env, AdaptedEnv):
             self.own_metrics, self.variants = tuple(env.metrics), env.variants
             used = {"dataset": self.dataset is not None, "source": self.source is not None}
             if name := next((n for n in env.refuses if used.get(n) or getattr(settings, n, None)), None):
@@ -204,7 +228,8 @@ class Inputs:
         spec = spec or (self.spec if self.has_spaces else None)
         known = (vars(spec) if spec else {}) | self.spaces
         self.rows, self.training, self.held_out = None, None, {}
-        self.rows = open_dataset(self.dataset, self._columns, known, floats, info_keys, self.env_warnings)
+        dataset = self.codec.episodes(self.dataset) if self.codec else self.dataset
+        self.rows = open_dataset(dataset, self._columns, known, floats, info_keys, self.env_warnings)
         if self.has_spaces and self.rows.layout.spec.action_mask != self.spec.action_mask:
             raise ConfigError("columns has an action_mask, so action_mask must name the env's.")
         self.spec, self.horizon = self.rows.layout.spec, int(self.rows.lengths().max())
@@ -238,6 +263,8 @@ class Inputs:
                     if self.is_shared and self.factory and factory.env is self.factory.env:
                         raise ConfigError("the env exists only once, so no other can be made of it.")
                     found = factory.spec_of(env := factory(num_envs))
+                    if isinstance(env, CodedEnv):
+                        env.check()
                     factory.release(env)
                     if obstacle := spec.obstacle(found):
                         raise ConfigError(f"the agent cannot act in it: the agent's {obstacle}.")

@@ -2,7 +2,7 @@
 
 import dataclasses
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,9 +10,10 @@ import torch
 from tensordict import TensorDict
 from torch import Tensor, nn
 
-from lightning_rl.core.aliases import ActingState, ActionMask, Observation
+from lightning_rl.core.aliases import ActingState, ActionMask, Observation, StateDict
 from lightning_rl.core.fields import EXPLORATION, MASK, STATE, Fields, Step, flatten, nest
 from lightning_rl.envs.checks import outside
+from lightning_rl.envs.codec import Codec, codec_of
 from lightning_rl.envs.faults import Fault
 from lightning_rl.envs.layout import ActionCaster, Layout
 from lightning_rl.envs.reading import Reader
@@ -45,6 +46,9 @@ class Inference:
         self, observation: Observation, deterministic: bool, action_mask: ActionMask, state: ActingState
     ) -> Any:
         """See `RLModule.act`."""
+        if codec := codec_of(self.policy.actor):
+            own = state if isinstance(state, dict) else {}
+            return self._coded(codec, [observation], deterministic, action_mask, [own])[0]
         action = self.numeric_action(observation, deterministic, action_mask, state)
         if not (spec := self.spec).text_columns:
             return action
@@ -68,6 +72,10 @@ class Inference:
         self, observations: Observation, deterministic: bool, action_mask: ActionMask, state: ActingState
     ) -> Any:
         """See `RLModule.forward`."""
+        if codec := codec_of(self.policy.actor):
+            if not isinstance(observations, (list, tuple)) or not observations or state is not None:
+                raise ConfigError("This actor takes a list of observations, and no state. For one, use act.")
+            return self._coded(codec, observations, deterministic, action_mask, [{} for _ in observations])
         outputs = self._on_batch(observations, deterministic, action_mask, state, estimate=False)
         return self.policy.spec.action.assemble(("action",), lambda key, _: outputs[key])
 
@@ -76,6 +84,8 @@ class Inference:
         self, observations: Observation, deterministic: bool, action_mask: ActionMask, state: ActingState
     ) -> TensorDict:
         """See `RLModule.predict`."""
+        if codec_of(self.policy.actor):
+            raise ConfigError("predict gives tensors, and this actor's actions are none. Call agent(inputs).")
         outputs = self._on_batch(observations, deterministic, action_mask, state, estimate=True)
         return TensorDict(nest(outputs), [len(next(iter(outputs.values())))])
 
@@ -96,6 +106,15 @@ class Inference:
             if (chances := probabilities(distribution)) is not None:
                 outputs |= flatten(chances, ("probabilities",))
         return outputs
+
+    @torch.no_grad()
+    def _coded(
+        self, codec: Codec, given: Sequence[Any], deterministic: bool, mask: ActionMask, states: list[StateDict]
+    ) -> list[Any]:
+        arrays = np.stack(list(map(codec.encode, given, states)))
+        inputs = self.read(arrays, mask, None, batch=(len(arrays),))
+        actions = self._run(inputs, deterministic, None, estimate=False)["action",]
+        return list(map(codec.decode, actions.cpu().numpy(), states))
 
     def _run(self, inputs: Fields, deterministic: bool, state: ActingState, *, estimate: bool) -> Fields:
         if (explorer := self.policy.explorer) and not deterministic:

@@ -9,6 +9,7 @@ import torch
 from lightning_rl.core.fields import MASK, STATE, Fields, nest, observation_dtype
 from lightning_rl.core.names import overrides
 from lightning_rl.envs.checks import forbidden
+from lightning_rl.envs.codec import codec_of
 from lightning_rl.errors import ConfigError
 from lightning_rl.networks.builder import Actor
 from lightning_rl.networks.modes import Mode
@@ -35,6 +36,19 @@ def random_inputs(policy: Policy, rng: np.random.Generator, rows: int, spread: f
     if policy.state_size:
         values[STATE] = rng.uniform(-1, 1, (rows, policy.state_size)).astype(np.float32)
     return {key: torch.from_numpy(value) for key, value in values.items()}
+
+
+def check_coded(policy: Policy, agent: str, *, has_critic: bool, compiled: bool) -> None:
+    """Refuse the parts that would take the arrays of an actor's codec for quantities, or trace the actor."""
+    if not codec_of(policy.actor):
+        return
+    name = type(policy.actor).__name__
+    if has_critic:
+        raise ConfigError(f"actor: the critic of {agent} cannot read what {name} reads. Use GRPO or BC.")
+    used = {"memory or share_encoder": policy.trunk, "normalize_observations": policy.normalizer.by_key}
+    for argument, is_used in (used | {"compile": compiled}).items():
+        if is_used:
+            raise ConfigError(f"{argument} does not apply to an agent whose actor is a {name}.")
 
 
 def check_actor(policy: Policy, needs: Sequence[str], agent: str) -> None:
@@ -66,6 +80,8 @@ def check_actor(policy: Policy, needs: Sequence[str], agent: str) -> None:
                 f"{name} gives a {type(distribution).__name__}, which lacks the method {missing[0]}() that "
                 f"{agent} needs. Our heads, such as stochastic_head, give one that fits."
             )
+        if codec_of(actor):  # Random arrays stand for nothing that it could act on.
+            return
         for behaviour in ("exploit", "explore"):
             with torch.no_grad():
                 chosen = policy.forward(inputs, behaviour)

@@ -21,12 +21,13 @@ from tqdm.auto import tqdm
 from lightning_rl.checkpoint.io import write_files
 from lightning_rl.core.fields import MASK, STATE, Fields
 from lightning_rl.core.private_torch import tree_map
+from lightning_rl.envs.codec import codec_of
 from lightning_rl.envs.layout import ActionCaster, Layout
 from lightning_rl.errors import ConfigError, RunError, require
 from lightning_rl.module import RLModule
 from lightning_rl.policy.probing import random_inputs
 from lightning_rl.specs import Key, pick
-from lightning_rl.tools.paths import PathLike, output_file
+from lightning_rl.tools.paths import PathLike, output_file, output_folder
 from lightning_rl.trainer.agent import agent_internals
 
 Runner = Callable[[Sequence[Tensor]], Sequence[Any]]
@@ -70,18 +71,27 @@ def export(
     roles, each has a file, such as `policy.ROLE.onnx` for `policy.onnx`. If a table's columns held text,
     the file's metadata has those texts under `categories`.
 
+    An actor that translates the env's values itself, such as texts, writes a folder in its own format.
+
     Args:
         ckpt_path: The checkpoint.
-        output: A file that ends in .onnx, or in .pt2 for `torch.export`.
+        output: A file that ends in .onnx, or in .pt2 for `torch.export`; or that new folder.
         values: Add the outputs `value`, `q` and `probabilities`, as far as the agent has them.
         simplify: Leave out what no file can do as the agent does, such as TDMPC2's planner.
 
     Returns:
         The files that were written.
     """
+    agent = _loaded(ckpt_path, simplify).eval().requires_grad_(False)
+    if codec_of(agent.actor):
+        if values or pathlib.Path(output).suffix.lower() in (".onnx", ".pt2"):
+            name = type(agent.actor).__name__
+            raise ConfigError(f"output: a {name} is exported as a folder, and without values. Name a folder.")
+        with output_folder(output) as folder:
+            agent.actor.export(folder)
+        return sorted(pathlib.Path(output).iterdir())
     path = output_file(output, ".onnx", ".pt2")
     convert = _to_onnx if path.suffix.lower() == ".onnx" else _to_program
-    agent = _loaded(ckpt_path, simplify).eval().requires_grad_(False)
     members = {path: agent}
     if agent.role_team and len(agent.role_agents) > 1:
         stems = {role: f"{path.stem}.{urllib.parse.quote(role, safe='')}" for role in agent.role_team.members}

@@ -1,10 +1,13 @@
 """Choosing the files to write."""
 
+import contextlib
 import itertools
 import os
 import pathlib
+import tempfile
+from collections.abc import Iterator
 
-from lightning_rl.errors import ConfigError
+from lightning_rl.errors import ConfigError, RLError
 from lightning_rl.trainer.earlier import exists
 
 PathLike = str | os.PathLike[str]
@@ -18,6 +21,24 @@ def output_file(output: PathLike, *endings: str) -> pathlib.Path:
     if path.suffix.lower() not in endings:
         raise ConfigError(f"output must end in {' or '.join(endings)}, got {output}.")
     return path
+
+
+@contextlib.contextmanager
+def output_folder(output: PathLike) -> Iterator[pathlib.Path]:
+    """A folder to fill, which becomes `output` unless something is raised. No file is replaced."""
+    path = pathlib.Path(output).resolve()
+    if path.exists() and (path.is_file() or any(path.iterdir())):
+        raise ConfigError(f"output: {output} exists and is not empty. Name a new folder.")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
+            (folder := pathlib.Path(scratch, path.name)).mkdir()
+            yield folder
+            if path.exists():
+                path.rmdir()
+            folder.rename(path)
+    except OSError as error:
+        raise RLError(f"Cannot write {output}: {error.strerror}.") from error
 
 
 def unused(path: PathLike) -> str:

@@ -9,6 +9,7 @@ from gymnasium.vector import VectorEnv
 from lightning_rl.checkpoint import arguments, io
 from lightning_rl.checkpoint.format import upgrade
 from lightning_rl.core.names import Component, revive
+from lightning_rl.envs.codec import codec_of
 from lightning_rl.envs.factory import EnvFactory
 from lightning_rl.envs.wrappers import unscaled_rewards
 from lightning_rl.errors import ConfigError
@@ -31,6 +32,8 @@ def saved_factory(ckpt_path: PathLike, env: Component | None) -> EnvFactory:
 
 def single_env(factory: EnvFactory, agent: RLModule, **env_kwargs: Any) -> Env:
     """One env that fits the agent."""
+    if codec_of(agent.actor):
+        raise ConfigError(f"The episodes of a {type(agent.actor).__name__} cannot be filmed or collected.")
     env = factory.single(**env_kwargs)
     if isinstance(env, VectorEnv):
         raise ConfigError("env gives a vector env, and a single one is needed here. Pass that.")

@@ -1,0 +1,1 @@
+"""Language models as actors, and prompts as envs. Nothing outside this folder depends on it."""

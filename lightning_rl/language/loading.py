@@ -1,0 +1,85 @@
+"""A model's files, from a folder or the Hugging Face Hub, without running code that comes with them."""
+
+import contextlib
+import os
+import zlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+from lightning_rl.checkpoint import limits
+from lightning_rl.errors import ConfigError, require
+
+#: Names the one model whose own code may run. As an argument, a checkpoint could set it.
+TRUST = "LIGHTNING_RL_TRUST_REMOTE_CODE"
+
+
+class ModelFiles:
+    """Reads a model's small files at once, and its weights when asked.
+
+    Attributes:
+        revision: The commit that all files come from; None for a folder.
+        config: The model's configuration.
+        tokenizer: Its tokenizer.
+        end_tokens: The ids at which its own files say that generation stops.
+    """
+
+    def __init__(self, name: str, revision: str | None) -> None:
+        transformers, self.name = require("transformers", "language", "LanguageModel"), name
+        if revision and os.path.isdir(name):
+            raise ConfigError(f"revision applies to a model on the Hub, and {name} is a folder.")
+        if os.path.isfile(os.path.join(name, "adapter_config.json")):
+            raise ConfigError(
+                f"LanguageModel: {name} holds an adapter. Go on from its checkpoint with init_from, or merge "
+                "it into its base with peft's merge_and_unload."
+            )
+        with self._reading():
+            hub = transformers.utils
+            path = hub.cached_file(name, "config.json", revision=revision)
+            self.revision = None if os.path.isdir(name) else hub.extract_commit_hash(path, None)
+            self._options = {"revision": self.revision, "trust_remote_code": os.environ.get(TRUST) == name}
+            # A config could name an attention kernel, which would be downloaded and run.
+            self.config = transformers.AutoConfig.from_pretrained(
+                name, attn_implementation=None, **self._options
+            )
+            self.tokenizer = transformers.AutoTokenizer.from_pretrained(name, **self._options)
+            try:
+                ends = transformers.GenerationConfig.from_pretrained(name, revision=self.revision).eos_token_id
+            except OSError:  # The file is optional.
+                ends = None
+        if getattr(self.config, "quantization_config", None):
+            raise ConfigError(f"LanguageModel: {name} is quantised. Name the model that it was made from.")
+        self.end_tokens = {*(ends if isinstance(ends, list) else [ends]), self.tokenizer.eos_token_id} - {None}
+
+    def model(self) -> Any:
+        """The causal model, in float32."""
+        transformers = require("transformers", "language", "LanguageModel")
+        # These files hold the weights, so their size says nothing of a checkpoint's.
+        with self._reading(), limits.lifted():
+            model, found = transformers.AutoModelForCausalLM.from_pretrained(
+                self.name, config=self.config, dtype=torch.float32, output_loading_info=True, **self._options
+            )
+        if missing := found["missing_keys"]:
+            raise ConfigError(f"LanguageModel: {self.name} has no weights for {min(missing)}.")
+        return model
+
+    @contextlib.contextmanager
+    def _reading(self) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, ValueError) as error:
+            if "trust_remote_code" in str(error):
+                raise ConfigError(
+                    f"LanguageModel: {self.name} comes with code of its own, which was not run. If you trust "
+                    f"it, set the environment variable {TRUST} to the model's name."
+                ) from error
+            cause = str(error).strip().partition("\n")[0][:300]
+            raise ConfigError(f"LanguageModel: cannot load {self.name}: {cause}") from error
+
+
+def fingerprint(model: nn.Module) -> int:
+    """A number that tells a model from a retrained one, by a few values of each of its weights."""
+    values = (weight.detach().flatten()[:: 1 + weight.numel() // 64] for weight in model.parameters())
+    return zlib.crc32(torch.cat(list(values)).numpy().tobytes())

@@ -1,0 +1,89 @@
+"""Calling the user's reward functions, any of which may fail or never return."""
+
+import collections
+import concurrent.futures
+import copy
+import ctypes
+import inspect
+import math
+import threading
+import warnings
+from collections.abc import Callable, Mapping
+from typing import Any, TypeAlias
+
+from lightning_rl.core import names
+from lightning_rl.errors import ConfigError, RunError
+from lightning_rl.language.rows import Row, shown
+
+RewardFunction: TypeAlias = Callable[[str, dict[str, Any]], float]
+#: A function that fails this often before it has ever worked has a bug, and the run has learnt nothing of it.
+_PATIENCE = 64
+#: How often each function has worked, and failed in each way, in all envs of this process.
+_OUTCOMES: dict[str, collections.Counter[type | None]] = collections.defaultdict(collections.Counter)
+
+
+def reward_functions(given: Any) -> dict[str, RewardFunction]:
+    """By name, from one function or dotted name, or from a list or a mapping of them."""
+    is_named = isinstance(given, Mapping) and "class" not in given
+    listed = given.values() if is_named else given if names.is_list(given) else [given]
+    functions = [names.resolve_component("reward", each, ()) for each in listed]
+    labels = list(map(str, given)) if is_named else list(map(_name, functions))
+    if not functions or len({*labels}) < len(labels):
+        raise ConfigError(
+            f"reward needs one or more functions of different names, got {labels}. To name them yourself, "
+            "give a mapping."
+        )
+    for label, function in zip(labels, functions, strict=True):
+        try:
+            inspect.signature(function).bind("", {})
+        except TypeError as error:
+            raise ConfigError(f"reward: {label} must take (reply, row), but: {error}.") from error
+    return dict(zip(labels, functions, strict=True))
+
+
+def _name(function: Any) -> str:
+    bare = getattr(function, "func", function)
+    return getattr(bare, "__name__", type(bare).__name__).strip("<>")
+
+
+def score(name: str, function: RewardFunction, reply: str, row: Row, timeout: float | None) -> float | None:
+    """The function's reward, or None if it fails. The first failure of each kind is a warning."""
+    outcomes = _OUTCOMES[f"{name} {function!r}"]
+    try:
+        value = _within(timeout, lambda: function(reply, copy.deepcopy(row.values)))
+        if isinstance(value, str) or not hasattr(value, "__float__") or not math.isfinite(value):
+            raise TypeError(f"it gave {shown(value)}, which is no finite number")
+    except Exception as error:
+        outcomes[type(error)] += 1
+        what = (
+            f"The reward function {name} failed on {row.place} (prompt {shown(row.values['prompt'])}, reply "
+            f"{shown(reply)}) with {type(error).__name__}: {' '.join(str(error).split())[:200]}."
+        )
+        if not outcomes[None] and outcomes.total() >= _PATIENCE:
+            raise RunError(f"{what} It has failed in all of its {outcomes.total()} calls.") from error
+        if outcomes[type(error)] == 1:
+            warnings.warn(f"{what} Such replies get failure_reward, and count as reward_failures.", stacklevel=1)
+        return None
+    outcomes[None] += 1
+    return float(value)
+
+
+def _within(timeout: float | None, call: Callable[[], Any]) -> Any:
+    if timeout is None:
+        return call()
+    result: concurrent.futures.Future[Any] = concurrent.futures.Future()
+
+    def run() -> None:
+        try:
+            result.set_result(call())
+        except BaseException as error:
+            result.set_exception(RuntimeError(repr(error)) if isinstance(error, SystemExit) else error)
+
+    # An executor's thread would keep the process from ending.
+    (thread := threading.Thread(target=run, daemon=True)).start()
+    thread.join(timeout)
+    if not result.done():
+        # This ends an endless loop in Python, which would slow down the rest of the run.
+        ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread.ident or 0), ctypes.py_object(SystemExit))
+        raise TimeoutError(f"it took more than reward_timeout={timeout:g} seconds")
+    return result.result()
