@@ -35,7 +35,11 @@ class RLDataModule(
         total_frames: The env transitions to train for, over all envs and ranks.
         env_kwargs: Keyword arguments for the env.
         wrappers: Wrappers to apply, innermost first.
-        num_envs: Envs on each rank. A vector env that `env` returns has its own number.
+        num_envs: Envs on each rank. A vector env that `env` returns has its own number. With `group_size`, a
+            multiple of that, and two groups if unset.
+        group_size: On-policy: a cycle is one whole episode of each env, and each group of this many is reset
+            with one seed. The groups of a run have consecutive seeds, over ranks and resumes, so an env that
+            takes task `seed % tasks` gives every task once before any comes again.
         vectorize: How an id becomes several envs: separate `copies`, its `native` vector env, or
             an `envpool`.
         action_repeat: Env steps for each decision. Their rewards are summed, and a frame is one decision.
@@ -59,7 +63,7 @@ class RLDataModule(
         frames_per_cycle: Frames that a rank collects between rounds of updates.
         cycles_per_step: Cycles in one Lightning batch. Learning is the same for any number. With cycles
             of a frame or two, 16 saves time where there are batch hooks or several ranks.
-        batch_size: Rows in a rank's minibatch.
+        batch_size: Rows in a rank's minibatch. With `group_size`, the most.
         microbatch_size: The most rows that pass the networks at once. An update still has the gradient of
             its whole minibatch, in less memory.
         passes: On-policy: how often each collected frame is learnt from.
@@ -120,6 +124,7 @@ class RLDataModule(
         env_kwargs: dict | None = None,
         wrappers: Sequence[names.Component] = (),
         num_envs: int = 1,
+        group_size: int | None = None,
         vectorize: Literal["copies", "native", "envpool"] = "copies",
         action_repeat: int = 1,
         share_env: bool = False,

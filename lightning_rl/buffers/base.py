@@ -10,7 +10,7 @@ from torch import Tensor
 
 from lightning_rl.core import names
 from lightning_rl.core.aliases import StateDict
-from lightning_rl.core.fields import REWARD, VALID, Fields, flatten, to_tensordict
+from lightning_rl.core.fields import REWARD, VALID, Fields, flatten, real_rows, to_tensordict
 from lightning_rl.core.ranks import Ranks
 from lightning_rl.errors import ConfigError, RunError
 from lightning_rl.needs import Needs
@@ -72,7 +72,7 @@ class Buffer(names.RecordsArguments, names.Storable):
 
     def write(self, chunk: Fields) -> None:
         """Store the real transitions of an `[envs, time]` chunk."""
-        if len((rows := real_rows(chunk))[REWARD]):
+        if len((rows := transitions(chunk))[REWARD]):
             self.add(to_tensordict(rows))
 
     def minibatches(self, size: int, count: int, device: torch.device) -> Iterator[Fields]:
@@ -109,11 +109,9 @@ class Buffer(names.RecordsArguments, names.Storable):
             self.write(waiting[ranks.rank])
 
 
-def real_rows(chunk: Fields) -> Fields:
+def transitions(chunk: Fields) -> Fields:
     """An `[envs, time]` chunk as `[rows]`, without those that are no transition."""
-    valid = chunk.get(VALID)
-    fields = {key: value for key, value in chunk.items() if key != VALID}
-    return {k: v.flatten(0, 1) if valid is None else v[valid.squeeze(-1)] for k, v in fields.items()}
+    return {key: real_rows(chunk, value) for key, value in chunk.items() if key != VALID}
 
 
 def groups(count: int, minibatch_bytes: int) -> Iterator[int]:

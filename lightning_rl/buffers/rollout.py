@@ -1,4 +1,4 @@
-"""The on-policy buffer: one chunk, sampled in shuffled passes."""
+"""The on-policy buffers: one chunk, sampled in shuffled passes."""
 
 import math
 from collections.abc import Iterator
@@ -7,8 +7,9 @@ import numpy as np
 import torch
 from tensordict import TensorDict
 
-from lightning_rl.buffers.base import Buffer, groups, real_rows, row_bytes, split
+from lightning_rl.buffers.base import Buffer, groups, row_bytes, split, transitions
 from lightning_rl.core.fields import DONE, RESTART, REWARD, VALID, WEIGHT, Fields, to_tensordict
+from lightning_rl.core.ranks import Ranks
 from lightning_rl.needs import Sequences
 
 
@@ -28,7 +29,7 @@ class RolloutBuffer(Buffer):
         return len(self._rows.get(REWARD, ()))
 
     def write(self, chunk: Fields) -> None:
-        self._rows = real_rows(chunk)
+        self._rows = transitions(chunk)
         self._items = _sequences(chunk, self.window.length) if self.window else self._rows
 
     def minibatches(self, size: int, count: int, device: torch.device) -> Iterator[Fields]:
@@ -46,6 +47,41 @@ class RolloutBuffer(Buffer):
     def draw(self, rows: int, rng: np.random.Generator) -> TensorDict:
         index = torch.from_numpy(rng.integers(len(self), size=rows))
         return to_tensordict({key: value[index] for key, value in self._rows.items()})
+
+
+class EpisodesBuffer(RolloutBuffer):
+    """Holds the latest chunk of whole episodes, whose number of rows differs between cycles and ranks.
+
+    Each of `passes` divides it evenly into minibatches, which padding makes equally large on all ranks. Their
+    `weight` is such that the mean over a pass and all ranks is that over the real rows.
+    """
+
+    def __init__(self, seed: int, window: Sequences | None, passes: int, ranks: Ranks) -> None:
+        super().__init__(seed, window)
+        self._passes, self._ranks = passes, ranks
+
+    def write(self, chunk: Fields) -> None:
+        super().write(chunk)
+        if not self.window:
+            self._items = {key: value.flatten(0, 1) for key, value in chunk.items()}
+            self._items[WEIGHT] = self._items.pop(VALID).to(chunk[REWARD].dtype)
+
+    def minibatches(self, size: int, count: int, device: torch.device) -> Iterator[Fields]:
+        if not count:
+            return
+        weight, parts = self._items[WEIGHT], count // self._passes
+        real = weight.flatten(1).any(1).cpu().nonzero()[:, 0].numpy()
+        items, rows = self._ranks.exchange(len(real), len(self))
+        places = math.ceil(max(items) / parts) * parts
+        scale = places * weight[0].numel() * self._ranks.size / sum(rows)
+        for _ in range(self._passes):
+            order = np.full(places, -1)
+            order[: len(real)] = self.rng.permutation(real)
+            for index in torch.from_numpy(order).to(weight.device).view(-1, parts).T:
+                minibatch = {key: value[index] for key, value in self._items.items()}
+                minibatch[WEIGHT] *= scale
+                minibatch[WEIGHT][index < 0] = 0
+                yield from split(minibatch, 1, device)
 
 
 def _sequences(chunk: Fields, length: int) -> Fields:

@@ -68,9 +68,9 @@ class Acting:
         with self._mode:
             return self._policy.forward({key: row[key] for key in self._inputs}, behaviour, self._log_prob)
 
-    def act(self, behaviour: Behaviour) -> None:
-        """Choose every env's action, and move the states on."""
-        inputs = self._inputs
+    def act(self, behaviour: Behaviour, envs: Tensor | None = None) -> None:
+        """Choose the actions of all envs, or of those with these indices, and move their states on."""
+        inputs = self._inputs if envs is None else {key: value[envs] for key, value in self._inputs.items()}
         if self.moves:
             inputs = {key: value.to(self._device) for key, value in inputs.items()}
         if behaviour == "explore" and self._explore:
@@ -79,7 +79,10 @@ class Acting:
             with torch.inference_mode():
                 chosen = self.choose(inputs, behaviour)
         for key, value in chosen.items():
-            self.tensors[key].copy_(value)
+            if envs is None:
+                self.tensors[key].copy_(value)
+            else:
+                self.tensors[key][envs] = value.to(self.tensors[key])
 
     def forget(self, envs: Tensor) -> None:
         """Clear the states where the `[envs, 1]` mask is true."""

@@ -27,6 +27,9 @@ STATE: Key = ("state",)
 EXPLORATION: Key = ("exploration",)
 #: In the rollouts of lagging collectors: the log-probability of the action under the weights that chose it.
 BEHAVIOUR_LOG_PROB: Key = ("behaviour_log_prob",)
+#: With `group_size`: the running number of the row's group, and the most updates that its rollout gets.
+GROUP: Key = ("group",)
+UPDATES: Key = ("updates",)
 #: What the keys of `info_metrics` begin with. They are dropped before the postproc.
 METRICS: Key = ("next", "metrics")
 #: How much each row of a minibatch counts in a loss. Absent if all count alike.
@@ -88,6 +91,12 @@ def mark_truncated(fields: Mapping[Key, Any], index: Any) -> None:
     """End the episode at the rows `index`, unless it ends there already."""
     fields[TRUNCATED][index] |= ~fields[DONE][index]
     fields[DONE][index] = True
+
+
+def real_rows(chunk: Fields | TensorDict, values: Tensor) -> Tensor:
+    """A chunk's `[envs, time, ...]` values as `[rows, ...]`, without the rows that are no transition."""
+    valid = chunk.get(VALID, None)
+    return values.flatten(0, 1) if valid is None else values[valid.squeeze(-1)]
 
 
 def padding(fields: Fields | TensorDict) -> Tensor:

@@ -1,7 +1,7 @@
 """Single envs, stepped one after the other."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -26,6 +26,7 @@ class SerialEnvs(LocalEnvs):
     """
 
     envs: Sequence[SingleEnv]
+    _resets_itself = True
 
     def __init__(
         self, envs: Sequence[SingleEnv], layout: Layout, replay_limit: int, row: Row | None = None
@@ -59,10 +60,13 @@ class SerialEnvs(LocalEnvs):
         while self._read.env_warnings:
             self.env_warnings.append(self._read.env_warnings.pop(0).at(i))
 
+    def _going(self) -> Iterable[int]:
+        return range(len(self.envs))
+
     def step(self) -> None:
         actions = self._cast(self.row)
         kept = {key: value.copy() for key, value in actions.items()}  # An env may change its own.
-        for i in range(len(self.envs)):
+        for i in self._going():
             self._snapshots[i].record(kept, i)
             try:
                 self._step(i, self._cast.one(actions, i))
@@ -86,7 +90,7 @@ class SerialEnvs(LocalEnvs):
         self._reward[i] = reward if type(reward) in NUMBERS else read.number("reward", reward)
         self._terminated[i], self._truncated[i] = terminated, truncated
         self._done[i] = done = terminated or truncated
-        if done:
+        if done and self._resets_itself:
             self._reset(i)
 
     def state_dict(self) -> list[StateDict]:
@@ -146,3 +150,26 @@ class SerialEnvs(LocalEnvs):
     def close(self) -> None:
         for env in self.envs:
             env.close()
+
+
+class WaitingEnvs(SerialEnvs):
+    """Separate envs that `step` passes by once their episode has ended, until the next `reset`.
+
+    They are saved only between episodes, so no action is ever taken again.
+    """
+
+    _resets_itself = False
+
+    def reset(self, seeds: Sequence[int]) -> None:
+        super().reset(seeds)
+        self._done[:] = False
+
+    def _going(self) -> Iterable[int]:
+        return np.flatnonzero(~self._done).tolist()
+
+    def _rewind(self, i: int, state: StateDict, catch_up: Callable[[int], None]) -> bool:
+        if state:
+            catch_up(0)
+            self._reset(i, state["seed"])
+            self._snapshots[i].load(state)
+        return bool(state)

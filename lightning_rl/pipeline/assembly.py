@@ -16,25 +16,30 @@ from lightning_rl.buffers.base import Buffer
 from lightning_rl.buffers.compact import CompactStorage
 from lightning_rl.buffers.hindsight import ACHIEVED, DESIRED, Hindsight
 from lightning_rl.buffers.replay import ReplayBuffer
-from lightning_rl.buffers.rollout import RolloutBuffer
+from lightning_rl.buffers.rollout import EpisodesBuffer, RolloutBuffer
 from lightning_rl.buffers.storage import Allocator, Storage
 from lightning_rl.collect.acting import Acting
 from lightning_rl.collect.asynchronous import AsyncCollector
 from lightning_rl.collect.collector import Collector
 from lightning_rl.collect.compiled import CompiledCollector
 from lightning_rl.collect.conformed import Conformed
+from lightning_rl.collect.groups import GroupCollector
 from lightning_rl.collect.source import Idle, Source
 from lightning_rl.compiler.graph import Graph
 from lightning_rl.core.memory import check_fits, free_memory
 from lightning_rl.core.ranks import Ranks
 from lightning_rl.core.seeds import derive
 from lightning_rl.envs import wrappers
-from lightning_rl.envs.adapters import open_envs
+from lightning_rl.envs.adapted import AdaptedEnv
+from lightning_rl.envs.adapters import copies, open_envs
 from lightning_rl.envs.base import Envs
+from lightning_rl.envs.factory import EnvFactory
 from lightning_rl.envs.layout import Layout
 from lightning_rl.envs.repeat import ActionRepeat
+from lightning_rl.envs.serial import WaitingEnvs
 from lightning_rl.envs.vector import Vector
 from lightning_rl.errors import ConfigError
+from lightning_rl.needs import Needs
 from lightning_rl.pipeline.config import DataConfig
 from lightning_rl.pipeline.inputs import Inputs
 from lightning_rl.pipeline.pipeline import Pipeline
@@ -48,6 +53,8 @@ from lightning_rl.workers.worker import Supervision
 _CPU = torch.device("cpu")
 #: One step of this many separate envs takes seconds already.
 _MOST_COPIES = 100_000
+#: With groups, an episode is taken to be endless after this many steps, unless the env has a time limit.
+_MOST_STEPS = 10_000
 
 
 def plan_cpus(wanted: cpus.Roles, settings: DataConfig, agent: AgentView, ranks: Ranks) -> cpus.Roles:
@@ -74,6 +81,22 @@ def acting_for(
     near_envs = (envs.device or _CPU) == _CPU and envs.num_envs <= 256 and agent.is_small
     device = _CPU if choice == "cpu" or (choice == "auto" and near_envs) else agent.device
     return Acting(envs, policy, device, Graph if compile else None)
+
+
+def obstacle_to_groups(settings: DataConfig, inputs: Inputs, needs: Needs, *, compile: bool) -> str | None:
+    """What keeps a run from playing whole episodes in groups, if anything does."""
+    obstacles = {
+        f"{needs.name}, which learns from a replay buffer. Use GRPO": not needs.on_policy,
+        "source, which starts its own episodes. Give an env": settings.has_source,
+        "buffer. Leave that unset": settings.has_buffer,
+        "asynchronous. Use workers alone": settings.asynchronous,
+        "compile, since the number of rows changes all the time. Leave that unset": compile,
+        "a vector env, whose envs cannot wait. Give a single env": isinstance(inputs.first, VectorEnv),
+        "an env that exists only once. Give an id, a class or a function, without share_env": inputs.is_shared,
+    }
+    if isinstance(inputs.first, AdaptedEnv):
+        return inputs.first.description
+    return next(filter(obstacles.get, obstacles), None)
 
 
 class Assembly:
@@ -131,6 +154,8 @@ class Assembly:
                 raise ConfigError(f"{name}={size} must be a multiple of sequence_length={window.length}.")
         if buffer is not None:
             buffer.rng = np.random.default_rng(seed)
+        elif settings.group_size:
+            buffer = EpisodesBuffer(seed, window, settings.passes, self._ranks)
         elif agent.needs.on_policy:
             buffer = RolloutBuffer(seed, window)
         elif dataset and len(dataset) > settings.buffer_size:
@@ -182,6 +207,8 @@ class Assembly:
         supervision = Supervision(
             collectors, settings.worker_timeout, settings.worker_restarts, settings.env_replay_limit > 0
         )
+        if settings.group_size:
+            return self._groups(inputs.factory, supervision)
         if settings.asynchronous:
             steps = settings.frames_per_cycle // settings.num_envs
             return AsyncCollector(*common, settings.processes, supervision, policy, steps, settings.max_lag)
@@ -199,6 +226,17 @@ class Assembly:
         ):
             return CompiledCollector(envs, acting, Graph)
         return Collector(envs, acting)
+
+    def _groups(self, factory: EnvFactory, supervision: Supervision) -> GroupCollector:
+        settings, inputs, layout, count = self._settings, self._inputs, self._layout, self._settings.num_envs
+        steps = wrappers.time_limit(inputs.first) or min(_MOST_STEPS, settings.total_frames)
+        if settings.workers:
+            envs: Envs = ParallelEnvs(factory, layout, count, 0, settings.workers, supervision, WaitingEnvs)
+        else:
+            envs = WaitingEnvs([inputs.first, *copies(factory, count - 1)], layout, 0)
+            inputs.first = None
+        acting = acting_for(envs, self._intake.policy, self._agent, settings)
+        return GroupCollector(envs, acting, settings.group_size, settings.seed, steps, self._ranks)
 
     def _replay(self, seed: int, known_rows: int, progress: Callable[[], float]) -> ReplayBuffer:
         settings, agent, ranks, chain = self._settings, self._agent, self._ranks, self._intake.chain

@@ -13,6 +13,7 @@ from lightning_rl.needs import Needs
 EPOCHS = 20
 _LOGS_PER_EPOCH = 10
 _OFFLINE_CYCLE = 50
+_GROUPS = 2
 _ROLLOUT = {"frames_per_cycle": 2048, "batch_size": 64, "passes": 10}
 _REPLAY = {
     "frames_per_cycle": 1,
@@ -58,6 +59,7 @@ class DataConfig:
 
     total_frames: int
     num_envs: int
+    group_size: int
     frames_per_cycle: int
     cycles_per_step: int
     batch_size: int
@@ -105,7 +107,8 @@ class DataConfig:
         values = {field.name: arguments[field.name] for field in dataclasses.fields(cls)}
         for name in (field.name for field in dataclasses.fields(cls) if field.type is int):
             if values[name] is not None or name == "total_frames":
-                values[name] = check_int(name, values[name], 0 if name in _MAY_BE_ZERO else 1)
+                least = 0 if name in _MAY_BE_ZERO else 2 if name == "group_size" else 1
+                values[name] = check_int(name, values[name], least)
         for name in ("priority_alpha", "priority_beta", "hindsight"):
             if values[name] is not None or name != "priority_alpha":
                 check_range(name, values[name], 0, 1)
@@ -122,8 +125,14 @@ class DataConfig:
 
     @property
     def update_ratio(self) -> float:
-        """Updates for each frame of one rank."""
+        """Updates for each frame of one rank. With groups, that is for episodes of one step."""
+        if self.group_size:
+            return self.rollout_updates(self.num_envs) / self.num_envs
         return self.passes / self.batch_size if self.passes else self.updates_per_frame
+
+    def rollout_updates(self, rows: int) -> int:
+        """With groups: the updates of a cycle in which no rank has more than this many rows."""
+        return self.passes * math.ceil(rows / self.batch_size)
 
     @property
     def is_all_warm_up(self) -> bool:
@@ -140,6 +149,8 @@ class DataConfig:
         """Runs can exchange the state of their envs if this is equal."""
         if self.offline or self.has_source:
             return -1 if self.offline else -2
+        if self.group_size:
+            return -3
         return self.processes if self.asynchronous else 0
 
     def arguments(self) -> dict[str, Any]:
@@ -176,7 +187,7 @@ class DataConfig:
 
         Args:
             needs: The agent's.
-            num_envs: How many envs a rank really has.
+            num_envs: How many envs a rank really has. With groups, 1 means that it is unset.
             seed: The seed, given or drawn.
             ranks: The number of ranks.
             rows: The transitions of a dataset.
@@ -198,8 +209,13 @@ class DataConfig:
             defaults |= {"learning_starts": 0, "frames_per_cycle": _OFFLINE_CYCLE}
         if rows > defaults.get("buffer_size", rows):
             defaults["buffer_size"] = rows
+        defaults.pop("group_size", None)  # It depends on the env too, and has been decided.
         defaults["frames_per_cycle"] = math.ceil(defaults["frames_per_cycle"] / num_envs) * num_envs
-        if needs.on_policy:
+        if self.group_size:
+            num_envs = _GROUPS * self.group_size if num_envs == 1 else num_envs
+            # The frames are the fewest that a cycle can have.
+            defaults |= {"frames_per_cycle": num_envs, "batch_size": max(defaults["batch_size"], num_envs)}
+        elif needs.on_policy:
             rollout = self.frames_per_cycle or defaults["frames_per_cycle"]
             defaults["batch_size"] = min(defaults["batch_size"], rollout)
         defaults["frames_per_epoch"] = math.ceil(self.total_frames / EPOCHS)
@@ -217,11 +233,18 @@ class DataConfig:
     def check(self, ranks: int) -> None:
         """Refuse resolved values that do not fit each other."""
         cycle = self.frames_per_cycle
+        if self.group_size and self.num_envs % self.group_size:
+            raise ConfigError(f"num_envs={self.num_envs} must be a multiple of group_size={self.group_size}.")
+        if self.group_size and cycle != self.num_envs:
+            raise ConfigError(
+                "frames_per_cycle does not apply with group_size, where a cycle is one episode of each env. "
+                "Set num_envs instead."
+            )
         if cycle % self.num_envs:
             raise ConfigError(f"frames_per_cycle={cycle} must be a multiple of num_envs={self.num_envs}.")
         if self.workers > self.num_envs:
             raise ConfigError(f"workers={self.workers} needs at least as many envs: raise num_envs.")
-        if self.passes and self.batch_size > cycle:
+        if self.passes and self.batch_size > cycle and not self.group_size:
             raise ConfigError(f"batch_size={self.batch_size} exceeds frames_per_cycle={cycle}.")
         if self.buffer_size and self.buffer_size < max(cycle * ranks, self.learning_starts):
             raise ConfigError(

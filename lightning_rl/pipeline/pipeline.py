@@ -12,9 +12,10 @@ from lightning_rl.buffers.base import Buffer
 from lightning_rl.checkpoint.migrations import UNKNOWN
 from lightning_rl.collect.collector import Collector
 from lightning_rl.collect.episodes import EpisodeStatistics, OpenEpisodes, column_names
+from lightning_rl.collect.groups import GroupCollector
 from lightning_rl.collect.source import Budget, Chunk, Request, Source
 from lightning_rl.core.aliases import StateDict
-from lightning_rl.core.fields import METRICS, REWARD, VALID, Fields
+from lightning_rl.core.fields import GROUP, METRICS, REWARD, UPDATES, VALID, Fields
 from lightning_rl.core.ranks import Ranks
 from lightning_rl.core.seeds import derive
 from lightning_rl.datasets.transitions import Transitions
@@ -116,6 +117,9 @@ class Pipeline:
             fields = chunk.fields
             if self._has_metrics:
                 fields = {key: value for key, value in fields.items() if key[:2] != METRICS}
+            if self.settings.group_size:
+                most = max(self.ranks.exchange(int(fields[VALID].sum()))[0])
+                fields[UPDATES] = torch.full_like(fields[GROUP], self.settings.rollout_updates(most))
             new = self._ingest(fields, self._origin)
         news, sizes = self.ranks.exchange(new, len(self.buffer))
         self.frames += sum(news)
@@ -124,6 +128,8 @@ class Pipeline:
             self._awaited.advance(sum(news))
         if self.curriculum and chunk:
             self.curriculum.advance(chunk.fields, self.frames - sum(news), self.frames, self.ranks)
+        if self.settings.group_size:
+            return self.settings.rollout_updates(max(sizes))
         paid = min(sum(news), self._filled - self.settings.learning_starts)
         if paid <= 0 or not all(sizes):
             return 0
@@ -206,6 +212,7 @@ class Pipeline:
         keep = self.settings.save_buffer and not self.settings.passes  # A rollout ends with its cycle.
         return {
             "num_envs": self.settings.num_envs,
+            "groups": self.source.groups if isinstance(self.source, GroupCollector) else 0,
             "filled": self._filled,
             "dataset": self._fingerprint,
             "credit": self._credit,
@@ -227,6 +234,8 @@ class Pipeline:
         envs are unchanged.
         """
         self.frames = frames
+        if isinstance(self.source, GroupCollector):  # Without the count, go on from the most that it can be.
+            self.source.groups = (saved and saved[0].get("groups")) or frames // self.settings.group_size
         for name, waited in (saved[0]["info_waited"] if saved else {}).items():
             if name in self._awaited.waited:
                 self._awaited.waited[name] = waited

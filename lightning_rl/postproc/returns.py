@@ -7,7 +7,7 @@ from tensordict import TensorDict
 from torch import Tensor
 
 from lightning_rl.core.aliases import StateDict
-from lightning_rl.core.fields import DONE, REWARD, VALID, padding
+from lightning_rl.core.fields import DONE, REWARD, VALID, padding, real_rows
 from lightning_rl.errors import shape_error
 from lightning_rl.postproc.chain import Postproc
 
@@ -95,12 +95,6 @@ def vtrace(
     delta = reward + gamma * next_value.masked_fill(terminated, 0) - value
     advantage = discounted_sum(delta, (gamma * gae_lambda * rho.roll(-1, 1)).masked_fill(done, 0))
     return advantage, value + rho * advantage
-
-
-def real_rows(chunk: TensorDict, values: Tensor) -> Tensor:
-    """`[envs, time, ...]` values as `[rows, ...]`, without the rows that are no transition."""
-    valid = chunk.get(VALID, None)
-    return values.flatten(0, 1) if valid is None else values[valid.squeeze(-1)]
 
 
 class RunningReturn(Postproc):

@@ -20,7 +20,7 @@ from lightning_rl.datasets.columns import stored_form
 from lightning_rl.envs.calls import Call
 from lightning_rl.errors import ConfigError, RunError
 from lightning_rl.needs import Needs
-from lightning_rl.pipeline.assembly import Assembly, plan_cpus
+from lightning_rl.pipeline.assembly import Assembly, obstacle_to_groups, plan_cpus
 from lightning_rl.pipeline.config import DataConfig
 from lightning_rl.pipeline.evaluator import Evaluation, Evaluator
 from lightning_rl.pipeline.inputs import Inputs
@@ -118,7 +118,7 @@ class DataInternals:
             given = dataclasses.replace(given, offline=True)
         self.resources.callback(inputs.release)
         num_envs = inputs.open_env(given, needs)
-        given = inputs.fitted(given)
+        given = self._with_groups(inputs.fitted(given), agent, needs, stage)
         self.settings = given.resolve(needs, num_envs, seed, self.ranks.size, 0)
         if stage == "fit":
             self._check_fit(agent, needs)
@@ -127,8 +127,17 @@ class DataInternals:
             self.divide(agent.dataset_split)
             self.settings = given.resolve(needs, num_envs, seed, self.ranks.size, len(inputs.training or ()))
         stages = {"fit": ("val", "test"), "validate": ("val",), "test": ("test",)}.get(stage, ())
-        inputs.check_others(spec or inputs.spec, stages, num_envs)
+        inputs.check_others(spec or inputs.spec, stages, self.settings.num_envs)
         self._evaluator = Evaluator(inputs, self.resources)
+
+    def _with_groups(self, given: DataConfig, agent: AgentInternals, needs: Needs, stage: str) -> DataConfig:
+        """The settings with any `group_size` of the agent's. Only a fit must be able to play groups."""
+        size: Any = given.group_size or needs.data_defaults.get("group_size")
+        obstacle = size and obstacle_to_groups(given, self.inputs, needs, compile=agent.compiled)
+        if obstacle and stage == "fit":
+            whose = "" if given.group_size else f", which {needs.name} needs,"
+            raise ConfigError(f"group_size{whose} does not work with {obstacle}.")
+        return dataclasses.replace(given, group_size=None if obstacle else size)  # type: ignore[arg-type]
 
     def _check_fit(self, agent: AgentInternals, needs: Needs) -> None:
         if self.settings.offline:
@@ -180,7 +189,8 @@ class DataInternals:
         """The values that were worked out for the arguments that the user left unset."""
         given, resolved = self._given.arguments(), self.settings.arguments()
         # These follow the env, which a resume may change.
-        anew = ("info_metrics", "env_replay_limit", "eval_max_steps")
+        anew = ["info_metrics", "env_replay_limit", "eval_max_steps"]
+        anew += ["frames_per_cycle"] if self.settings.group_size else []
         return {name: value for name, value in resolved.items() if given[name] != value and name not in anew}
 
     def all_settings(self) -> dict[str, Any]:

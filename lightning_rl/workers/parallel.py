@@ -27,6 +27,7 @@ class _Host:
 
     def __init__(
         self,
+        kind: type[SerialEnvs],
         factory: EnvFactory,
         layout: Layout,
         limit: int,
@@ -36,7 +37,7 @@ class _Host:
     ) -> None:
         self._waited = arrays.pop(WAITED)[index:]
         row = {key: array[part] for key, array in arrays.items()}
-        self._envs = SerialEnvs(copies(factory, len(row[REWARD])), layout, limit, row)
+        self._envs = kind(copies(factory, len(row[REWARD])), layout, limit, row)
 
     def step(self, waited: float) -> list[Fault]:
         self._waited[0] += waited
@@ -52,7 +53,7 @@ class _Host:
 
 
 class ParallelEnvs(Envs):
-    """`SerialEnvs`, divided among workers. The data is the same as in one process."""
+    """`SerialEnvs` of some `kind`, divided among workers. The data is the same as in one process."""
 
     def __init__(
         self,
@@ -62,12 +63,13 @@ class ParallelEnvs(Envs):
         replay_limit: int,
         workers: int,
         supervision: Supervision,
+        kind: type[SerialEnvs] = SerialEnvs,
     ) -> None:
         shapes = {key: ((num_envs, *s), dtype) for key, (s, dtype) in layout.shapes().items()}
         shared = SharedArrays({**shapes, WAITED: ((workers,), torch.float64)})
         self.layout, self.row, self.env_warnings, self.calls = layout, shared.views(), [], CallLog()
         self._their_wait, self._our_wait = self.row.pop(WAITED), 0.0  # type: ignore[call-overload]
-        host = functools.partial(_Host, factory, layout, replay_limit)
+        host = functools.partial(_Host, kind, factory, layout, replay_limit)
         self._pool = WorkerPool(host, workers, num_envs, shared, supervision)
 
     def _each(self, method: str, *sequences: Sequence[Any]) -> list[Any]:
@@ -79,6 +81,17 @@ class ParallelEnvs(Envs):
         self._pool.seeds = list(seeds)
         self._pool.ask_all("adopt", self.calls)
         self._each("start", seeds)
+
+    def reset(self, seeds: Sequence[int]) -> None:
+        for worker, part in zip(self._pool.workers, self._pool.parts, strict=True):
+            worker.call("reset", seeds[part])
+        for index, part in enumerate(self._pool.parts):
+            try:
+                self._pool.workers[index].result()
+            except WorkerLost as loss:
+                self._replace(index, loss)
+                self._pool.workers[index].call("reset", seeds[part])
+                self._pool.workers[index].result()
 
     def call(self, call: Call) -> list[Any]:
         return [result for results in self._pool.ask_all("call", call) for result in results]
