@@ -152,7 +152,9 @@ class EnvFactory:
             )
         check_normalizers(env)
         if self.codec and not isinstance(env, gym.Env):
-            raise ConfigError(f"env must give a single Gymnasium Env for this actor, got {type(env).__name__}.")
+            raise ConfigError(
+                f"env must give a single Gymnasium Env for this actor, got {type(env).__name__}."
+            )
         if self._adapter.accepts(env):
             if self.action_repeat > 1:
                 raise ConfigError(

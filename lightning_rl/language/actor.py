@@ -3,7 +3,7 @@
 import contextlib
 import inspect
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -19,9 +19,9 @@ from lightning_rl import (
     Step,
     check_int,
     check_range,
-    require,
     resolve_component,
 )
+from lightning_rl.language.adapters import leave_base_unsaved, switched_off, with_adapters
 from lightning_rl.language.chat import Chat
 from lightning_rl.language.loading import ModelFiles, fingerprint
 from lightning_rl.language.scoring import Scorer
@@ -68,7 +68,7 @@ class LanguageModel(Actor):
         self.lora = None if lora is None else check_int("lora", lora)
         if lora_modules is not None and (lora is None or isinstance(lora_modules, str) or not lora_modules):
             raise ConfigError(f"lora_modules needs lora, and must be a list of names; got {lora_modules!r}.")
-        self._lora_modules = list(lora_modules) if lora_modules else "all-linear"
+        self._lora_modules = lora_modules
         self.max_new_tokens = check_int("max_new_tokens", max_new_tokens)
         self._longest = check_int("max_prompt_tokens", max_prompt_tokens) + self.max_new_tokens
         self.temperature = check_range("temperature", temperature, 1e-3)
@@ -88,8 +88,7 @@ class LanguageModel(Actor):
         self.codec = Chat(files.tokenizer, files.end_tokens, config.vocab_size, *widths)
         self.tokenizer, self.end_tokens = files.tokenizer, self.codec.end_tokens
         if self.lora:
-            self.register_state_dict_post_hook(_drop_base)
-            self.register_load_state_dict_pre_hook(_add_base)
+            leave_base_unsaved(self)
 
     def build(self, networks: Networks) -> None:
         model = self._files.model()
@@ -97,34 +96,14 @@ class LanguageModel(Actor):
             raise ConfigError(f"LanguageModel: {type(model).__name__} takes no key-value cache.")
         self.scorer = Scorer(model, self._longest, self.max_new_tokens)
         self._fingerprint = fingerprint(model)
-        self.model = self._with_adapters(model, self.lora) if self.lora else model
-        self.model.eval()
-
-    def _with_adapters(self, model: Any, rank: int) -> Any:
-        peft = require("peft", "language", "lora")
-        config = peft.LoraConfig(
-            task_type="CAUSAL_LM",
-            r=rank,
-            lora_alpha=2 * rank,
-            target_modules=self._lora_modules,
-            fan_in_fan_out=any(type(layer).__name__ == "Conv1D" for layer in model.modules()),
-        )
-        layers = [f".{name}" for name, _ in model.named_modules()]
-        for wanted in () if isinstance(self._lora_modules, str) else self._lora_modules:
-            if not any(layer.endswith(f".{wanted}") for layer in layers):  # peft would pass over it.
-                raise ConfigError(f"lora_modules: {self._files.name} has no layer called {wanted}.")
-        if os.path.isdir(self._files.name):  # An export names its base, and is loaded from anywhere.
-            model.name_or_path = os.path.abspath(self._files.name)
-        return peft.get_peft_model(model, config, revision=self._files.revision)
+        self.model = model
+        if self.lora:
+            self.model = with_adapters(model, self.lora, self._lora_modules, self._files.revision)
 
     @property
     def transformer(self) -> Any:
         """The model of transformers, with any adapters inside it."""
         return self.model.get_base_model() if self.lora else self.model
-
-    def train(self, mode: bool = True) -> "LanguageModel":
-        """Stay in evaluation mode. With dropout, a reply's probability would differ from pass to pass."""
-        return super().train(False)
 
     def forward(self, step: Step) -> "Replies":
         return Replies(self, step["observation"], self.temperature)
@@ -135,19 +114,7 @@ class LanguageModel(Actor):
 
     def reference(self) -> contextlib.AbstractContextManager[None] | None:
         """With `lora`: a context in which the actor is its base model."""
-        return self._without_adapters() if self.lora else None
-
-    @contextlib.contextmanager
-    def _without_adapters(self) -> Iterator[None]:
-        # peft's `disable_adapter` would also change which parameters require a gradient.
-        layers = [layer for layer in self.model.modules() if hasattr(type(layer), "set_scale")]
-        for layer in layers:
-            layer.set_scale("default", 0)
-        try:
-            yield
-        finally:
-            for layer in layers:
-                layer.set_scale("default", 1)
+        return switched_off(self.model) if self.lora else None
 
     def export(self, folder: str | os.PathLike[str]) -> None:
         """Write the tokenizer, and the model or with `lora` the adapter, as transformers and peft do."""
@@ -165,21 +132,6 @@ class LanguageModel(Actor):
                 f"LanguageModel: the saved adapter is for {state['name']}{revision}, and the weights of "
                 f"{self._files.name} are others. Give that model."
             )
-
-
-def _base_weights(actor: LanguageModel, prefix: str) -> dict[str, Tensor]:
-    weights = actor.model.state_dict(prefix=f"{prefix}model.") if hasattr(actor, "model") else {}
-    return {key: weight for key, weight in weights.items() if ".lora_" not in key}
-
-
-def _drop_base(actor: LanguageModel, state: dict[str, Any], prefix: str, _: object) -> None:
-    for key in _base_weights(actor, prefix):
-        del state[key]
-
-
-def _add_base(actor: LanguageModel, state: dict[str, Any], prefix: str, *_: object) -> None:
-    for key, weight in _base_weights(actor, prefix).items():
-        state.setdefault(key, weight)
 
 
 class Replies:

@@ -7,7 +7,7 @@ from typing import Any
 
 import gymnasium as gym
 import numpy as np
-from jinja2 import TemplateError
+from jinja2 import TemplateError  # It comes with torch.
 
 from lightning_rl.core.aliases import Observation
 from lightning_rl.envs.codec import Codec

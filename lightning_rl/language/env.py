@@ -45,7 +45,10 @@ class ChatEnv(CodedEnv):
         self._state: dict[str, Any] = {}
         self._replies: list[tuple[int, bool]] = []
         self._observation = self._chat.encode(observation, self._state)
-        self._episode: dict[str, Any] = {"messages": as_messages(observation, "An observation"), "return": 0.0}
+        self._episode: dict[str, Any] = {
+            "messages": as_messages(observation, "An observation"),
+            "return": 0.0,
+        }
         if seed is not None:
             self.sample = self._episode
         return self._observation, info

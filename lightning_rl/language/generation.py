@@ -28,7 +28,7 @@ class ReplyGenerator(names.RecordsArguments, names.Storable):
             prompts: The token ids of each conversation so far.
             temperature: Divides the logits, and nothing else may change them. With 0, take the likeliest.
         """
-        distinct = {prompt: None for prompt in map(tuple, prompts)}
+        distinct = dict.fromkeys(map(tuple, prompts))
         batch = _Batch(actor.transformer, list(distinct), share=actor.scorer.attends_freely)
         place = {prompt: index for index, prompt in enumerate(distinct)}
         #: For each unfinished reply, its row of the batch.

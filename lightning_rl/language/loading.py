@@ -11,6 +11,7 @@ from torch import nn
 
 from lightning_rl.checkpoint import limits
 from lightning_rl.errors import ConfigError, require
+from lightning_rl.networks.modes import keep_in_eval
 
 #: Names the one model whose own code may run. As an argument, a checkpoint could set it.
 TRUST = "LIGHTNING_RL_TRUST_REMOTE_CODE"
@@ -46,15 +47,19 @@ class ModelFiles:
             )
             self.tokenizer = transformers.AutoTokenizer.from_pretrained(name, **self._options)
             try:
-                ends = transformers.GenerationConfig.from_pretrained(name, revision=self.revision).eos_token_id
+                ends = transformers.GenerationConfig.from_pretrained(
+                    name, revision=self.revision
+                ).eos_token_id
             except OSError:  # The file is optional.
                 ends = None
         if getattr(self.config, "quantization_config", None):
             raise ConfigError(f"LanguageModel: {name} is quantised. Name the model that it was made from.")
-        self.end_tokens = {*(ends if isinstance(ends, list) else [ends]), self.tokenizer.eos_token_id} - {None}
+        self.end_tokens = {*(ends if isinstance(ends, list) else [ends]), self.tokenizer.eos_token_id} - {
+            None
+        }
 
     def model(self) -> Any:
-        """The causal model, in float32."""
+        """The causal model in float32, and without dropout, which would change each probability."""
         transformers = require("transformers", "language", "LanguageModel")
         # These files hold the weights, so their size says nothing of a checkpoint's.
         with self._reading(), limits.lifted():
@@ -63,7 +68,9 @@ class ModelFiles:
             )
         if missing := found["missing_keys"]:
             raise ConfigError(f"LanguageModel: {self.name} has no weights for {min(missing)}.")
-        return model
+        if os.path.isdir(self.name):  # An exported adapter names its base, and is loaded from anywhere.
+            model.name_or_path = os.path.abspath(self.name)
+        return keep_in_eval(model)
 
     @contextlib.contextmanager
     def _reading(self) -> Iterator[None]:

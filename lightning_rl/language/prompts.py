@@ -39,7 +39,9 @@ class PromptEnv(gym.Env[Any, str]):
             last = as_messages(row.get("prompt"), f"{row.place}: prompt")[-1]
             if not last["content"].strip():
                 raise ConfigError(f"{row.place}: the prompt is empty.")
-        self._timeout = None if reward_timeout is None else check_range("reward_timeout", reward_timeout, 1e-3)
+        self._timeout = (
+            None if reward_timeout is None else check_range("reward_timeout", reward_timeout, 1e-3)
+        )
         self._failure_reward = check_range("failure_reward", failure_reward, -sys.float_info.max)
         self._order = np.random.RandomState(0).permutation(len(self.rows))  # NumPy keeps this stream fixed.
         self.metrics = (*(f"reward/{name}" for name in self._functions), "reward_failures")
@@ -56,6 +58,8 @@ class PromptEnv(gym.Env[Any, str]):
         return copy.deepcopy(self._row.values["prompt"]), {}
 
     def step(self, action: str) -> Any:
-        scores = {name: score(name, f, action, self._row, self._timeout) for name, f in self._functions.items()}
+        scores = {
+            name: score(name, f, action, self._row, self._timeout) for name, f in self._functions.items()
+        }
         info = {f"reward/{name}": self._failure_reward if s is None else s for name, s in scores.items()}
         return "", sum(info.values()), True, False, info | {"reward_failures": None in scores.values()}

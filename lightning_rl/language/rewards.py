@@ -62,7 +62,9 @@ def score(name: str, function: RewardFunction, reply: str, row: Row, timeout: fl
         if not outcomes[None] and outcomes.total() >= _PATIENCE:
             raise RunError(f"{what} It has failed in all of its {outcomes.total()} calls.") from error
         if outcomes[type(error)] == 1:
-            warnings.warn(f"{what} Such replies get failure_reward, and count as reward_failures.", stacklevel=1)
+            warnings.warn(
+                f"{what} Such replies get failure_reward, and count as reward_failures.", stacklevel=1
+            )
         return None
     outcomes[None] += 1
     return float(value)
@@ -84,6 +86,8 @@ def _within(timeout: float | None, call: Callable[[], Any]) -> Any:
     thread.join(timeout)
     if not result.done():
         # This ends an endless loop in Python, which would slow down the rest of the run.
-        ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread.ident or 0), ctypes.py_object(SystemExit))
+        ctypes.pythonapi.PyThreadState_SetAsyncExc(
+            ctypes.c_ulong(thread.ident or 0), ctypes.py_object(SystemExit)
+        )
         raise TimeoutError(f"it took more than reward_timeout={timeout:g} seconds")
     return result.result()

@@ -61,7 +61,7 @@ class Scorer:
         places, which = torch.tensor(before, device=device).long().unique(return_inverse=True)
         inputs = {"input_ids": packed.ids, "position_ids": packed.positions, "use_cache": False}
         # Without a mask, transformers would take the positions of the padding for further sequences.
-        mask = packed.attention_mask(model.dtype)
+        mask = packed.attention_mask(torch.promote_types(model.dtype, torch.float32))
         inputs["attention_mask"] = torch.ones_like(packed.ids) if mask is None else mask
         if self._has_plain_head:
             head, states = model.get_output_embeddings(), model.base_model(**inputs)[0].flatten(0, 1)[places]
@@ -70,7 +70,9 @@ class Scorer:
 
         def score(states: Tensor, which: Tensor, tokens: Tensor) -> tuple[Tensor, Tensor]:
             logits = head(states)
-            log_probs = (logits.to(torch.promote_types(logits.dtype, torch.float32)) / temperature).log_softmax(-1)
+            log_probs = (
+                logits.to(torch.promote_types(logits.dtype, torch.float32)) / temperature
+            ).log_softmax(-1)
             with torch.no_grad():
                 entropy = -(log_probs.exp() * log_probs).nansum(-1)
             return log_probs[which, tokens], entropy[which]

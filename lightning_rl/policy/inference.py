@@ -109,7 +109,12 @@ class Inference:
 
     @torch.no_grad()
     def _coded(
-        self, codec: Codec, given: Sequence[Any], deterministic: bool, mask: ActionMask, states: list[StateDict]
+        self,
+        codec: Codec,
+        given: Sequence[Any],
+        deterministic: bool,
+        mask: ActionMask,
+        states: list[StateDict],
     ) -> list[Any]:
         arrays = np.stack(list(map(codec.encode, given, states)))
         inputs = self.read(arrays, mask, None, batch=(len(arrays),))
