@@ -63,7 +63,7 @@ class RLDataModule(
         frames_per_cycle: Frames that a rank collects between rounds of updates.
         cycles_per_step: Cycles in one Lightning batch. Learning is the same for any number. With cycles
             of a frame or two, 16 saves time where there are batch hooks or several ranks.
-        batch_size: Rows in a rank's minibatch. With `group_size`, the most.
+        batch_size: Rows in a rank's minibatch. With `group_size`, the most real ones.
         microbatch_size: The most rows that pass the networks at once. An update still has the gradient of
             its whole minibatch, in less memory.
         passes: On-policy: how often each collected frame is learnt from.

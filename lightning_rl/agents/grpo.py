@@ -1,5 +1,6 @@
 """Group relative policy optimisation (Shao et al., 2024), and its variants."""
 
+import functools
 import sys
 from collections.abc import Sequence
 from typing import Any, Literal
@@ -32,8 +33,9 @@ class GRPO(RLModule):
     It works in any env that a seed determines, with a `group_size` of 8 unless the data sets another.
 
     An action is one token, unless the actor's distribution has `token_log_probs(action)`, which gives
-    log-probabilities and a mask, both `[rows, tokens]` with a fixed width. If the actor's `reference()` gives
-    a context in which it is the starting policy, the KL term needs no copy of it.
+    log-probabilities and a mask, both `[rows, tokens]` with a fixed width. If it also has `token_mask(action)`,
+    which gives that mask alone, a token mean over microbatches needs no pass to count them. If the actor's
+    `reference()` gives a context in which it is the starting policy, the KL term needs no copy of it.
 
     Args:
         clip: How far a probability ratio may move from 1.
@@ -145,18 +147,20 @@ class GRPO(RLModule):
 
     def loss(self, batch: TensorDict) -> Loss:
         """The clipped surrogate of each token, plus its KL divergence from the starting policy."""
-        policy, weight = self.actor(batch), batch["weight"]
-        log_prob, mask = _tokens(policy, batch["action"])
-        mask = mask & (weight > 0)
+        policy, action, weight = self.actor(batch), batch["action"], batch["weight"]
+        evaluate = functools.cache(lambda: _tokens(policy, action))
+        mask = policy.token_mask(action) if hasattr(policy, "token_mask") else evaluate()[1]
+        mask = mask.bool() & (weight > 0)
         tokens = mask.sum(1).to(weight.dtype)
         if self.average == "episodes":
             scale = batch["share"] / tokens.clamp(min=1)
-        elif self.average == "constant" or mask.shape[1] == 1:
-            scale = batch["share"] / mask.shape[1] if self.average == "constant" else 1
+        elif self.average == "constant":
+            scale = batch["share"] / mask.shape[1]
         else:
             mean = whole_minibatch(tokens * weight[:, 0]).mean()
             scale = 1 / self._of_ranks(mean[None]).mean().clamp(min=1e-8)
 
+        log_prob = evaluate()[0]
         old, limits = batch.get("old_log_prob", log_prob.detach()), (self.clip, self.clip_high)
         by_action = self.ratio == "action"
         losses = token_surrogate(log_prob - old, batch["advantage"], mask, *limits, by_action=by_action)
@@ -174,7 +178,6 @@ class GRPO(RLModule):
 def _tokens(policy: Any, action: Any) -> tuple[Tensor, Tensor]:
     """The log-probabilities of an action's tokens, and which are real: both `[rows, tokens]`."""
     if hasattr(policy, "token_log_probs"):
-        log_prob, mask = policy.token_log_probs(action)
-        return log_prob, mask.bool()
+        return policy.token_log_probs(action)
     log_prob = policy.log_prob(action)[:, None]
     return log_prob, torch.ones_like(log_prob, dtype=torch.bool)

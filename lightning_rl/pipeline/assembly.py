@@ -92,7 +92,7 @@ def obstacle_to_groups(settings: DataConfig, inputs: Inputs, needs: Needs, *, co
         "asynchronous. Use workers alone": settings.asynchronous,
         "compile, since the number of rows changes all the time. Leave that unset": compile,
         "a vector env, whose envs cannot wait. Give a single env": isinstance(inputs.first, VectorEnv),
-        "an env that exists only once. Give an id, a class or a function, without share_env": inputs.is_shared,
+        "an env that exists only once. Give an id or a class, without share_env": inputs.is_shared,
     }
     if isinstance(inputs.first, AdaptedEnv):
         return inputs.first.description
