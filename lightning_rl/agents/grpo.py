@@ -33,9 +33,9 @@ class GRPO(RLModule):
     It works in any env that a seed determines, with a `group_size` of 8 unless the data sets another.
 
     An action is one token, unless the actor's distribution has `token_log_probs(action)`, which gives
-    log-probabilities and a mask, both `[rows, tokens]` with a fixed width. If it also has `token_mask(action)`,
-    which gives that mask alone, a token mean over microbatches needs no pass to count them. If the actor's
-    `reference()` gives a context in which it is the starting policy, the KL term needs no copy of it.
+    log-probabilities and a mask, both `[rows, tokens]` with a fixed width. If `token_mask(action)` gives
+    that mask alone, a token mean over microbatches needs no pass to count them. If the actor's `reference()`
+    gives a context in which it is the starting policy, the KL term needs no copy of it.
 
     Args:
         clip: How far a probability ratio may move from 1.

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from lightning_rl.buffers.base import real_rows
+from lightning_rl.buffers.base import transitions
 from lightning_rl.collect.source import Chunk, Request, Source
 from lightning_rl.core.aliases import ActionMask, Observation, StateDict
 from lightning_rl.core.fields import (
@@ -107,7 +107,7 @@ class Conformed(Source):
         for key, leaf in self._layout.spec.actions.items():
             if not leaf.is_box and (bad := outside(leaf, fields[key])).any():
                 raise ConfigError(f"{self._name} gave the action {fields[key][bad][0]}, outside {leaf}.")
-        if MASK in fields and forbidden(real_rows(fields), self._layout.spec).any():
+        if MASK in fields and forbidden(transitions(fields), self._layout.spec).any():
             raise ConfigError(f"{self._name} gave an action that its action_mask forbids.")
         cut = fields.get(TRUNCATED, False) | fields.get(DONE, False) & ~fields[TERMINATED]
         return fields | {TRUNCATED: cut, DONE: fields[TERMINATED] | cut}

@@ -63,7 +63,8 @@ class GroupCollector(Collector):
 
     def _play(self, seeds: Sequence[int]) -> list[tuple[np.ndarray, Row]] | None:
         """For each step: the envs that took it, and their rows. None if a worker was lost meanwhile."""
-        row, steps = self._row, []
+        row = self._row
+        steps: list[tuple[np.ndarray, Row]] = []
         self.envs.reset(seeds)
         self.acting.forget(torch.ones(len(seeds), 1, dtype=torch.bool))
         while len(going := np.flatnonzero(~row[DONE])):

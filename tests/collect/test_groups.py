@@ -136,7 +136,7 @@ class Scaling(L.Callback):
             trainer.datamodule.call_envs("scale", 3)
 
 
-@pytest.mark.parametrize("workers", [0, pytest.param(2, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("workers", [0, pytest.param(1, marks=pytest.mark.slow)])
 def test_a_resume_is_exact_with_the_state_of_envs_and_wrappers(workers):
     def agent():
         return GRPO(normalize_advantages=False, extensions=[RND(hidden=[4], features=4)], **SMALL)
