@@ -7,6 +7,7 @@ from typing import Any, ClassVar, Literal, TypeVar
 import torch
 from tensordict import TensorDict
 from torch import Tensor, nn
+from torch.distributed.tensor.parallel import ParallelStyle
 
 from lightning_rl.checkpoint import arguments, io, limits
 from lightning_rl.checkpoint.format import upgrade
@@ -17,6 +18,7 @@ from lightning_rl.core.seeds import derive
 from lightning_rl.datamodule import RLDataModule
 from lightning_rl.errors import ConfigError, check_int, check_range
 from lightning_rl.needs import Needs
+from lightning_rl.networks.blocks import blocks
 from lightning_rl.networks.builder import Networks
 from lightning_rl.networks.normalizers import RewardNormalizer
 from lightning_rl.networks.target import Target, Updater, updaters
@@ -77,6 +79,7 @@ class RLModule(names.RecordsArguments, ReservesNames, TrainerHooks, reserved=_RE
         init_from: A checkpoint of any agent, whose policy and normalisers this one starts from. It also
             gives the arguments that shape the policy, where they are unset.
         gradient_backend: Takes each loss to its optimizer step: a `GradientBackend`, or its name.
+        activation_checkpointing: Save memory by computing activations again in the backward pass.
         compile: Compile the whole update and the acting step. It needs a C++ compiler.
 
     Attributes:
@@ -137,6 +140,7 @@ class RLModule(names.RecordsArguments, ReservesNames, TrainerHooks, reserved=_RE
         extensions: Sequence[names.Component] = (),
         init_from: str | None = None,
         gradient_backend: names.Component = "GradientBackend",
+        activation_checkpointing: bool = False,
         compile: bool = False,
     ) -> None:
         super().__init__()
@@ -330,7 +334,7 @@ class RLModule(names.RecordsArguments, ReservesNames, TrainerHooks, reserved=_RE
         """
         if overrides.get("init_from"):
             raise ConfigError("init_from starts a new agent, and a loaded one has weights. Give only one.")
-        checkpoint = io.read(checkpoint_path)
+        checkpoint = io.read(checkpoint_path, leave=["optimizer_states"])
         # Without `strict`, the caller's own arguments may ask for more than the file holds.
         size_limit = None if overrides and not strict else limits.size_limit(checkpoint_path)
         with limits.within(size_limit):
@@ -375,6 +379,15 @@ class RLModule(names.RecordsArguments, ReservesNames, TrainerHooks, reserved=_RE
     def configure_optimizers(self) -> Any:
         """One optimizer for each objective. An override may return any form that Lightning documents."""
         return self._rl_internals.optimizer_config.make(self.all_objectives(), self._rl_internals.parts())
+
+    def configure_sharding(self) -> dict[nn.Module, Mapping[str, ParallelStyle] | None]:
+        """Under `ModelParallelStrategy`: the modules that FSDP gathers one at a time, each when it is called.
+
+        By default these are the members of each `ModuleList` and `Sequential`, and all other linear,
+        convolution and embedding layers, unless they are frozen or an extension's. Each maps to None, or to
+        a plan for torch's `parallelize_module`. Targets follow their sources, and all else stays whole.
+        """
+        return {block: None for network in self._rl_internals.networks() for block in blocks(network)}
 
     def predict_step(self, batch: Any, *_: Any) -> TensorDict:
         """`predict` on a batch of raw observations, in any form that `forward` takes."""

@@ -198,10 +198,12 @@ def _acting_as(trainer: Trainer, path: str | None) -> Iterator[bool]:
     saved: StateDict = io.read(path)["state_dict"] if path and trainer.is_global_zero else {}
     saved = trainer.strategy.broadcast(saved)
     agent = agent_of(trainer)
-    policies, fits = [member.policy for member in agent.role_agents], True
+    if sharding := agent_internals(agent).sharding:
+        sharding.refresh()
+    policies, fits = {member.policy: agent_internals(member).acting for member in agent.role_agents}, True
     with contextlib.ExitStack() as undo:
-        for name, policy in agent.named_modules():
-            if saved and policy in policies:
+        for name, module in agent.named_modules():
+            if saved and (policy := policies.get(module)):
                 own = copy.deepcopy(policy.state_dict())
                 undo.callback(policy.load_state_dict, own)
                 try:

@@ -9,6 +9,7 @@ import torch
 from tensordict import TensorDictBase
 
 from lightning_rl.checkpoint.migrations import MIGRATIONS
+from lightning_rl.core import shards
 from lightning_rl.errors import CheckpointError
 
 #: Our entry in Lightning's checkpoint dictionary.
@@ -35,9 +36,12 @@ def upgrade(checkpoint: Any, origin: object = "The checkpoint") -> dict[str, Any
 
 
 def pack(value: Any, where: str = "checkpoint") -> Any:
-    """`value` as CPU tensors and plain types, which load anywhere with `weights_only=True`."""
+    """`value` as CPU tensors and plain types, which load anywhere with `weights_only=True`.
+
+    Sharded tensors stay, for the strategy to write.
+    """
     if isinstance(value, torch.Tensor):
-        return value.detach().cpu()
+        return value.detach() if shards.is_sharded(value) else value.detach().cpu()
     if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
         # Through a flat view of bytes, so that shapes and types that torch lacks survive.
         content = torch.from_numpy(np.require(value.reshape(-1), requirements=["C", "W"]).view(np.uint8))

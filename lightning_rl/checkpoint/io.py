@@ -6,9 +6,11 @@ import errno
 import os
 import pathlib
 import pickle
+import shutil
 import sys
+import uuid
 import zipfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import IO, Any
 
 import filelock
@@ -16,16 +18,29 @@ import fsspec
 import torch
 from fsspec.implementations.local import LocalFileSystem
 
+from lightning_rl.checkpoint import folder
 from lightning_rl.checkpoint.format import SECTION, upgrade
 from lightning_rl.core.aliases import Checkpoint
+from lightning_rl.core.ranks import Ranks
 from lightning_rl.errors import CheckpointError, RLError
 
+#: The entries of a checkpoint that grow with the networks.
+TENSORS = ("state_dict", "optimizer_states")
+#: In a checkpoint that is a folder: the file with all but the shards, and how their folder's name begins.
+_INDEX, _SHARDS = "checkpoint.pt", "shards-"
 _locked: set[str] = set()
 
 
-def read(path: str | os.PathLike[str]) -> dict[str, Any]:
-    """Load a checkpoint onto the CPU, from a path or an fsspec URL, without running any code."""
+def read(path: str | os.PathLike[str], *, leave: Collection[str] = ()) -> dict[str, Any]:
+    """Load a checkpoint onto the CPU, from a path or an fsspec URL, without running any code.
+
+    The large tensors under the keys in `leave` stay on disk, until `folder.placed` reads them.
+    """
     fs, inner = fsspec.url_to_fs(os.fspath(path))
+    if is_folder := fs.isfile(f"{inner}/{_INDEX}"):
+        if not isinstance(fs, LocalFileSystem):
+            raise CheckpointError(f"{path} is a folder of shards. Copy it to a local disk.")
+        inner = f"{inner}/{_INDEX}"
     try:
         with fs.open(inner, "rb") as file:
             if file.read(2) not in (b"PK", b""):
@@ -47,13 +62,18 @@ def read(path: str | os.PathLike[str]) -> dict[str, Any]:
     # `ddp_spawn` returns an agent's bare state dictionary to its parent through the same plugin.
     if not (isinstance(checkpoint, dict) and "_extra_state" in checkpoint):
         upgrade(checkpoint, path)
-    return _unmapped(checkpoint) if mapped else checkpoint
+    checkpoint = _unmapped(checkpoint, leave) if mapped else checkpoint
+    if is_folder:
+        checkpoint = folder.opened(checkpoint, os.path.dirname(inner))
+        checkpoint |= {k: folder.placed(v, lambda _: None) for k, v in checkpoint.items() if k not in leave}
+    return checkpoint
 
 
-def _unmapped(checkpoint: Checkpoint) -> dict[str, Any]:
+def _unmapped(checkpoint: Checkpoint, leave: Collection[str]) -> dict[str, Any]:
     """A copy in memory, which outlasts the file. Only replay stays mapped, until a fit copies it."""
     ranks = (checkpoint.get(SECTION, {}).get("run") or {}).get("ranks", ())
-    return copy.deepcopy(checkpoint, {id(own["buffer"]): own["buffer"] for own in ranks if own["buffer"]})
+    left = [*(own["buffer"] for own in ranks), *map(checkpoint.get, leave)]
+    return copy.deepcopy(checkpoint, {id(part): part for part in left if part})
 
 
 @contextlib.contextmanager
@@ -63,10 +83,10 @@ def lock(path: str | os.PathLike[str]) -> Iterator[None]:
     if not isinstance(fs, LocalFileSystem) or (real := os.path.realpath(inner)) in _locked:
         yield
         return
-    folder, name = os.path.split(real)
-    lock = filelock.FileLock(os.path.join(folder, f".{name}.lock"), timeout=0)
+    parent, name = os.path.split(real)
+    lock = filelock.FileLock(os.path.join(parent, f".{name}.lock"), timeout=0)
     try:
-        os.makedirs(folder, exist_ok=True)
+        os.makedirs(parent, exist_ok=True)
         lock.acquire()
     except filelock.Timeout:
         raise CheckpointError(
@@ -126,10 +146,59 @@ def write(checkpoint: Checkpoint, path: str | os.PathLike[str], **storage_option
     """Stream a checkpoint to a neighbouring file, then rename that over the old one.
 
     A crash, a full disk or a denied write leaves the old file as it was, and memory holds no second copy.
+    A checkpoint that is a folder stays one, since no rename could put a file in its place.
     """
+    with _writing(path), lock(path):
+        if _is_folder(path):
+            _commit(checkpoint, os.fspath(path), "")
+        else:
+            with _replacing(path, **storage_options) as file:
+                torch.save(checkpoint, file)
+
+
+def can_be_folder(path: str) -> bool:
+    """Whether `write_sharded` can write there."""
+    fs, inner = fsspec.url_to_fs(path)
+    return isinstance(fs, LocalFileSystem) and (_is_folder(inner) or not os.path.lexists(inner))
+
+
+def write_sharded(checkpoint: Checkpoint, path: str, ranks: Ranks) -> None:
+    """Write a folder, whole or not at all, in which each rank has its own shards. Every rank calls this.
+
+    New shards go beside the old ones, and the renaming of one file then makes them the checkpoint's.
+    """
+    path, is_first = fsspec.url_to_fs(path)[1], ranks.rank == 0
+    with _writing(path), lock(path) if is_first else contextlib.nullcontext():
+        own = (uuid.uuid4().int % 2**62, _is_folder(path))
+        number, existed = (values[0] for values in ranks.exchange(*own))
+        target, name = path if existed else f"{path}.partial", f"{_SHARDS}{number:016x}"
+        try:
+            rest = folder.write(checkpoint, os.path.join(target, name), ranks)
+        except OSError:
+            shutil.rmtree(os.path.join(target, name), ignore_errors=True)
+            raise
+        if is_first:
+            _commit(rest, target, name)
+            os.replace(target, path)
+
+
+def _is_folder(path: str | os.PathLike[str]) -> bool:
+    return os.path.isfile(os.path.join(path, _INDEX))
+
+
+def _commit(checkpoint: Checkpoint, path: str, shards: str) -> None:
+    """Replace a folder's index, and only then delete all shards but those that it names."""
+    with _replacing(os.path.join(path, _INDEX)) as file:
+        torch.save(checkpoint, file)
+    for name in os.listdir(path):
+        if name.startswith(_SHARDS) and name != shards:
+            shutil.rmtree(os.path.join(path, name), ignore_errors=True)
+
+
+@contextlib.contextmanager
+def _writing(path: str | os.PathLike[str]) -> Iterator[None]:
     try:
-        with lock(path), _replacing(path, **storage_options) as file:
-            torch.save(checkpoint, file)
+        yield
     except (OSError, RuntimeError) as error:
         # Torch's writer fails again as it closes, and that error hides the first.
         cause = error.__context__ if isinstance(error.__context__, OSError) else error

@@ -64,7 +64,7 @@ def merge(words: list[str], empty: Sequence[Part] = (), *, trains: bool = True) 
     typed, config = _applied(options, parts), {}
     names.allow_only(part.class_path for part in typed.values() if part.class_path)
     if checkpoint := {option.path[0]: option.value for option in options}.get("ckpt_path"):
-        config = _inherit(upgrade(io.read(checkpoint)), parts, typed)
+        config = _inherit(upgrade(io.read(checkpoint, leave=io.TENSORS)), parts, typed)
         # A wrapper that the user appends leaves the file's in place.
         wrappers = _applied(options, parts)["data"].arguments.get("wrappers")
         is_replaced = wrappers == typed["data"].arguments.get("wrappers", ...)

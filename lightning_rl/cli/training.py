@@ -17,6 +17,7 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import Callback, ProgressBar
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
+from lightning.pytorch.strategies import ModelParallelStrategy
 from lightning.pytorch.utilities import rank_zero_info
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from lightning_utilities.core.imports import module_available
@@ -209,7 +210,9 @@ class RLCLI(LeavesCheckpointUnread, LightningCLI):
         has_bar = any(isinstance(callback, ProgressBar) for callback in callbacks + others)
         if options.enable_progress_bar is not False and not has_bar:
             callbacks.append(FramesProgressBar())
-        if any(name in str(options.strategy) for name in ("fsdp", "deepspeed")):
+        if options.strategy == "fsdp2":
+            kwargs["strategy"] = ModelParallelStrategy()
+        elif any(name in str(options.strategy) for name in ("fsdp", "deepspeed")):
             # Lightning would first ask for a GPU or a package, in vain.
             raise strategy_refusal(options.strategy)
         try:
@@ -228,6 +231,8 @@ class RLCLI(LeavesCheckpointUnread, LightningCLI):
             if trainer.world_size > 1:
                 words.append(f"--trainer.devices={trainer.num_devices}")
                 words.append(f"--trainer.num_nodes={trainer.num_nodes}")
+            if isinstance(trainer.strategy, ModelParallelStrategy):
+                words.append(_strategy_flag(trainer.strategy))
             program = self.parser.prog
             start = ["python", sys.argv[0]] if program.endswith(".py") else [program]
             rank_zero_info(f"The command is: {shlex.join([*start, *words])}")
@@ -263,6 +268,13 @@ def _summary(result: Mapping[str, float], episodes: int) -> Iterator[str]:
     if (key := "test/estimated_return") in result:
         yield f"Estimated test return: {result[key]:.1f}. {interval(key)}"
         yield f"The logged policy's: {result['test/logged_return']:.1f}"
+
+
+def _strategy_flag(strategy: ModelParallelStrategy) -> str:
+    if (size := strategy.device_mesh["tensor_parallel"].size()) == 1:
+        return "--trainer.strategy=fsdp2"
+    given = {"class_path": "ModelParallelStrategy", "init_args": {"tensor_parallel_size": size}}
+    return f"--trainer.strategy={configs.dump(given, line=True)}"
 
 
 def _listed(callbacks: list[Callback] | Callback | None) -> list[Callback]:

@@ -9,9 +9,9 @@ from torch import Tensor, nn
 from torch._subclasses import fake_tensor
 from torch.optim import Optimizer
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_map
+from torch.utils._pytree import tree_leaves, tree_map
 
-__all__ = ["TorchDispatchMode", "fake_tensor", "tree_map"]
+__all__ = ["TorchDispatchMode", "fake_tensor", "tree_leaves", "tree_map"]
 
 # Each acts on a list of tensors in one call.
 foreach_copy_, foreach_lerp_, foreach_norm = torch._foreach_copy_, torch._foreach_lerp_, torch._foreach_norm
@@ -36,6 +36,11 @@ def run_layers(layers: nn.Module, x: Tensor) -> Tensor:
     for layer in layers._modules.values():
         x = layer(x) if layer._forward_hooks or layer._forward_pre_hooks else layer.forward(x)
     return x
+
+
+def is_view(tensor: Tensor) -> bool:
+    """Whether autograd knows it as a view of another tensor."""
+    return tensor._is_view()
 
 
 def step_hooks(optimizer: Optimizer) -> list[Any]:

@@ -2,7 +2,7 @@
 
 import torch
 from torch import Tensor
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, distribute_tensor
 
 
 def is_sharded(tensor: object) -> bool:
@@ -23,10 +23,8 @@ def whole(tensor: Tensor) -> Tensor:
     return tensor.detach().full_tensor() if isinstance(tensor, DTensor) else tensor  # type: ignore[attr-defined]
 
 
-def like(tensor: Tensor, model: Tensor, *, source: int | None = None) -> Tensor:
-    """A whole tensor, sharded as `model` is. With a `source`, every rank gets its shard from that one."""
+def like(tensor: Tensor, model: Tensor) -> Tensor:
+    """This rank's shard of a whole tensor, if `model` is sharded. It sends no message."""
     if not isinstance(model, DTensor) or isinstance(tensor, DTensor):
         return tensor
-    return torch.distributed.tensor.distribute_tensor(
-        tensor.detach(), model.device_mesh, model.placements, src_data_rank=source
-    )
+    return distribute_tensor(tensor.detach(), model.device_mesh, model.placements, src_data_rank=None)

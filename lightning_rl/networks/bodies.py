@@ -100,7 +100,10 @@ def initialize_orthogonally(body: nn.Module, last_gain: float) -> None:
 
 
 class StackedLinear(nn.Module):
-    """Several `nn.Linear` layers as one batched product over `[copies, rows, features]`."""
+    """Several `nn.Linear` layers as one batched product over `[copies, rows, features]`.
+
+    `[rows, features]` pass the first of them alone.
+    """
 
     def __init__(self, layers: Sequence[nn.Module]) -> None:
         super().__init__()
@@ -108,6 +111,8 @@ class StackedLinear(nn.Module):
         self.bias = nn.Parameter(torch.stack([m.get_parameter("bias")[None] for m in layers]))
 
     def forward(self, x: Tensor) -> Tensor:
+        if x.ndim == 2:
+            return torch.addmm(self.bias[0], x, self.weight[0])
         return torch.baddbmm(self.bias, x, self.weight)
 
 
@@ -135,11 +140,4 @@ class Ensemble(nn.Module):
 
     def first(self, x: Tensor) -> Tensor:
         """The first member's `[rows, outputs]`."""
-        if not self.stacked:
-            return self.layers[0](x)
-        for layer in self.layers:
-            if isinstance(layer, StackedLinear):
-                x = torch.addmm(layer.bias[0], x, layer.weight[0])
-            else:
-                x = layer(x)
-        return x
+        return run_layers(self.layers, x) if self.stacked else self.layers[0](x)

@@ -7,7 +7,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, nn
 
-from lightning_rl.core import private_torch
+from lightning_rl.core import private_torch, shards
 from lightning_rl.errors import check_int, check_range
 from lightning_rl.networks.modes import Mode
 
@@ -64,11 +64,15 @@ class TargetUpdater:
         self.target, self.every = target, target.every
         parameters, self.buffers = target.pairs()
         self.own, self.theirs = [own for own, _ in parameters], [p for _, p in parameters]
+        self._is_sharded = any(map(shards.is_sharded, self.own))
 
     @torch.no_grad()
     def __call__(self) -> None:
-        if self.own:
-            private_torch.foreach_lerp_(self.own, self.theirs, self.target.tau)
+        mine, followed = self.own, self.theirs
+        if self._is_sharded:  # Both are cut alike.
+            mine, followed = list(map(shards.local, mine)), list(map(shards.local, followed))
+        if mine:
+            private_torch.foreach_lerp_(mine, followed, self.target.tau)
         for own, theirs in self.buffers:
             own.copy_(theirs)
 

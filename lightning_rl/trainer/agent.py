@@ -1,5 +1,6 @@
 """All that an `RLModule` does behind its public methods, so that a subclass is free to use any other name."""
 
+import contextlib
 import copy
 import dataclasses
 import functools
@@ -11,18 +12,22 @@ import torch
 from lightning.pytorch import LightningModule
 from tensordict import TensorDict
 from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
 from torch.optim import Optimizer
 
 from lightning_rl.checkpoint import limits
-from lightning_rl.core import names
+from lightning_rl.core import names, shards
 from lightning_rl.core.aliases import Observation, PlayerName
 from lightning_rl.core.fields import Step
+from lightning_rl.core.ranks import Ranks
 from lightning_rl.core.seeds import isolated
 from lightning_rl.errors import ConfigError, RunError, check_int
 from lightning_rl.needs import Needs, Sequences
 from lightning_rl.networks.builder import Architecture, Networks
 from lightning_rl.networks.encoders import Encoder
+from lightning_rl.networks.hollow import hollow
 from lightning_rl.networks.normalizers import ObservationNormalizer, reward_normalizer
+from lightning_rl.networks.recomputing import recompute
 from lightning_rl.networks.target import Target
 from lightning_rl.pipeline.view import AgentView, is_small
 from lightning_rl.plugins import plugin
@@ -34,6 +39,7 @@ from lightning_rl.specs import EnvSpec
 from lightning_rl.trainer.agent_steps import agent_steps
 from lightning_rl.trainer.extensions import Extensions
 from lightning_rl.trainer.protocols import Agent, Group
+from lightning_rl.trainer.sharding import Sharding
 from lightning_rl.trainer.warm_start import WarmStart
 from lightning_rl.update.backend import GradientBackend
 from lightning_rl.update.engine import UpdatePlan
@@ -41,6 +47,7 @@ from lightning_rl.update.objective import Objective
 from lightning_rl.update.optimizer_config import OptimizerConfig, Parts, own_rate
 
 Tensors: TypeAlias = tuple[Tensor, ...]
+_NO_NETWORKS = ("policy", "teammates", "extensions")
 #: The arguments that shape the policy, which `init_from` takes from its checkpoint.
 _POLICY_ARGUMENTS = ["actor", "hidden", "activation", "network", "encoders", "actor_keys", "share_encoder"]
 _POLICY_ARGUMENTS += ["memory", "normalize_observations", "agent_index"]
@@ -67,6 +74,8 @@ class AgentInternals:
         spec_is_inferred: Whether its spaces came from a dataset. It may then train in any env that fits.
         dataset_split: Which episodes of a dataset it has learnt from, and which were held out.
         spaces_from: What errors call the origin of the spaces that it is to be built for.
+        sharding: Has the copies that act, once a strategy has sharded the networks.
+        is_hollow: Whether the next build is to leave out large weights, which another rank will send.
         came_built: Whether it had networks before this fit, which may thus be trained already.
     """
 
@@ -76,7 +85,8 @@ class AgentInternals:
     size_limit: int | None = None
     microbatch_size: int | None = None
     spaces_from = "env"
-    can_estimate, spec_is_inferred, came_built = True, False, False
+    sharding: Sharding | None = None
+    can_estimate, spec_is_inferred, came_built, is_hollow = True, False, False, False
 
     def __init__(
         self,
@@ -87,6 +97,12 @@ class AgentInternals:
     ) -> None:
         self.agent, self.module = agent, cast(LightningModule, agent)
         self.compiled, self.for_groups = given["compile"], for_groups
+        self.recomputes = given["activation_checkpointing"]
+        if self.compiled and self.recomputes:
+            raise ConfigError(
+                "activation_checkpointing would have no effect with compile, which decides by itself what to "
+                "keep. Give only one."
+            )
         self.gradient_backend = names.part("gradient_backend", given["gradient_backend"], GradientBackend)
         optimizer, lr = names.resolve_component("optimizer", given["optimizer"], Optimizer), given["lr"]
         if (bound := own_rate(optimizer)) is not None and not agent.sets("lr"):
@@ -150,19 +166,27 @@ class AgentInternals:
         }
         if not spec.team and (name := next(filter(asked.get, asked), None)):
             raise ConfigError(f"{name} applies to an env with several agents, and this has one.")
-        self.group = None
+        self.group = self.sharding = None
         self.assign(spec=spec)
+        memory = hollow() if self.is_hollow else contextlib.nullcontext()
         try:
             # On the CPU, so that a seed gives the same weights on every device.
-            with torch.device("cpu"), limits.within(self.size_limit):
+            with torch.device("cpu"), limits.within(self.size_limit), memory:
                 if spec.team:
                     self.group = group = plugin(Group)(self.agent, spec)
                     group.build()
                 else:
                     self.build_policy(spec, spec, self.architecture)
+            if self.recomputes and not sum(recompute(n) for m in self.members.values() for n in m.networks()):
+                raise ConfigError(
+                    "activation_checkpointing found nothing to compute again. It needs a Sequential, or a "
+                    "ModuleList of blocks."
+                )
         except BaseException:
             self.assign(spec=None)
             raise
+        finally:
+            self.is_hollow = False
 
     def build_policy(self, learning: EnvSpec, acting: EnvSpec, architecture: Architecture) -> Networks:
         """Let the agent and its extensions make their networks, for the spaces of `learning` and `acting`."""
@@ -183,7 +207,8 @@ class AgentInternals:
                     f"actor does not apply to {name}, whose losses read the inside of its own. Set network "
                     "or encoders, or use PPO, SAC, BC or IQL."
                 )
-            check_actor(agent.policy, networks.actor_needs, name)
+            if not self.is_hollow:
+                check_actor(agent.policy, networks.actor_needs, name)
         target = next((module for module in agent.own_modules() if isinstance(module, Target)), None)
         self.assign(
             trunk_target=target and networks.trunk and Target(networks.trunk, target.tau, target.every)
@@ -191,6 +216,35 @@ class AgentInternals:
         agent.extensions.build(networks, agent.policy)
         self.needs = self.all_needs()
         return networks
+
+    def networks(self) -> list[nn.Module]:
+        """The agent's own networks, without those of its extensions and of other agents."""
+        policy, own = self.agent.policy, {*self.agent.own_modules()}
+        others = (child for name, child in self.module.named_children() if name not in _NO_NETWORKS)
+        return [network for network in (policy.trunk, policy.actor, *others) if network in own]
+
+    def shard(self, mesh: DeviceMesh, device: torch.device, ranks: Ranks) -> None:
+        """Divide the networks among the ranks, each of which must call this."""
+        agents = [member.agent for member in self.members.values()]
+        units: dict[nn.Module, Any] = {}
+        for agent in agents:
+            if not isinstance(own := agent.configure_sharding(), Mapping):
+                raise ConfigError(
+                    "configure_sharding must return a dictionary, as dict.fromkeys(units) does."
+                )
+            units.update(own)
+        policies, may_reset = (
+            [agent.policy for agent in agents],
+            bool(self.agent.extensions.having("on_cycle_end")),
+        )
+        sharding = Sharding(self.module, policies, units, mesh, device, ranks, keep_outline=may_reset)
+        for member in self.members.values():
+            member.sharding = sharding
+
+    @property
+    def acting(self) -> Policy:
+        """The policy, or its whole copy if it is sharded."""
+        return self.sharding.acting(self.agent.policy) if self.sharding else self.agent.policy
 
     def start_warm(self) -> None:
         """Copy the policy of any `init_from` into the networks that were just built."""
@@ -206,7 +260,9 @@ class AgentInternals:
 
     def fresh_parameters(self, seed: int) -> dict[str, Tensor]:
         """The parameters that building the networks anew would give, by name."""
-        twin, spec = copy.deepcopy(self.module), self.spec
+        if (outline := self.sharding.outline if self.sharding else self.module) is None:
+            raise ConfigError("fresh_parameters of a sharded agent serves only an extension's on_cycle_end.")
+        twin, spec = copy.deepcopy(outline), self.spec
         (own := agent_internals(twin)).assign(spec=None)
         own.size_limit, trained = None, {p for p in own.agent.policy.actor.parameters() if p.requires_grad}
         with isolated(seed, self.module.device):
@@ -216,7 +272,8 @@ class AgentInternals:
                 f"actor: {type(own.architecture.actor).__name__} has layers that its build does not make, so "
                 "they cannot be given fresh weights. Make them in build, or freeze them."
             )
-        return {name: parameter.detach() for name, parameter in twin.named_parameters()}
+        present = dict(self.module.named_parameters())
+        return {name: shards.like(p.detach(), present.get(name, p)) for name, p in twin.named_parameters()}
 
     @property
     def spec(self) -> EnvSpec:
@@ -261,9 +318,11 @@ class AgentInternals:
     def in_microbatches(self, function: Callable[[TensorDict], Tensors], rows: TensorDict) -> Tensors:
         """See `RLModule.in_microbatches`."""
         count = math.ceil(len(rows) / (self.microbatch_size or len(rows)))
+        results = [function(piece) for piece in (rows.chunk(count) if count > 1 else [rows])]
+        for _ in range(self.sharding.most(len(results)) - len(results) if self.sharding else 0):
+            function(rows[:1])  # Other ranks have more rows, and need this one's shards for them.
         if count == 1:
-            return function(rows)
-        results = [function(piece) for piece in rows.chunk(count)]
+            return results[0]
         return tuple(map(torch.cat, zip(*results, strict=True)))
 
     def parts(self) -> Parts:
@@ -284,7 +343,8 @@ class AgentInternals:
     def inference(self) -> Inference:
         """What acts on raw observations with this agent's own policy."""
         spec = self.spec
-        return Inference(self.agent.policy, spec, self.agent.lr.value, self._estimates, self.module)
+        owner = nn.ModuleList([self.module, self.acting]) if self.sharding else self.module
+        return Inference(self.acting, spec, self.agent.lr.value, self._estimates, owner)
 
     def playing(self, observations: Observation, player: PlayerName) -> tuple[Inference, Observation]:
         """Who acts on a batch of raw observations, and those as it takes them."""
@@ -297,14 +357,23 @@ class AgentInternals:
 
     def _estimates(self, step: Step, action: Any) -> dict[str, Tensor]:
         scale = self.agent.reward_normalizer.scale if self.agent.reward_normalizer else 1
-        estimates = self.agent.estimates(step, action) if self.can_estimate else {}
+        estimates = self._alone(self.agent.estimates, "predict")(step, action) if self.can_estimate else {}
         return {name: value / scale for name, value in estimates.items()}
 
+    def _alone(self, function: Callable[..., Any], what: str) -> Callable[..., Any]:
+        return functools.partial(self.sharding.alone, function, what) if self.sharding else function
+
     def view(self) -> AgentView:
-        """All that the data side gets of the agent."""
+        """All that the data side gets of the agent. Every rank must call this."""
         agent, module = self.agent, self.module
+        if self.sharding:
+            self.sharding.refresh()
+        criteria = [
+            dataclasses.replace(c, measure=self._alone(c.measure, f"The criterion {c.name}"))
+            for c in agent.extensions.criteria()
+        ]
         placed = (module.device, cast(torch.dtype, module.dtype), self.compiled, is_small(module))
-        shared = (*placed, agent.frames, agent.is_warm, agent.extensions.criteria())
+        shared = (*placed, agent.frames, agent.is_warm, criteria)
         views = []
         for member in self.members.values():
             steps = functools.partial(agent_steps, member.agent, needs := member.all_needs())

@@ -3,13 +3,12 @@
 import contextlib
 from collections.abc import Sequence
 
-import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_rl.core.ranks import as_one
 from lightning_rl.trainer import private_lightning
-from lightning_rl.update.backend import GradientBackend
+from lightning_rl.update.backend import GradientBackend, take_gradients
 
 
 class StrategyBackend(GradientBackend):
@@ -33,11 +32,3 @@ class StrategyBackend(GradientBackend):
     def step(self, optimizer: Optimizer) -> None:
         with private_lightning.without_gradient_hooks(self.trainer):
             self.trainer.strategy.optimizer_step(optimizer, lambda: None)
-
-
-def take_gradients(parameters: Sequence[Tensor]) -> list[Tensor]:
-    """Each parameter's `.grad`, which is cleared; zeros for one that has none."""
-    gradients = [torch.zeros_like(p) if p.grad is None else p.grad for p in parameters]
-    for parameter in parameters:
-        parameter.grad = None
-    return gradients

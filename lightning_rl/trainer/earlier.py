@@ -34,7 +34,7 @@ def set_aside(paths: Iterable[str], *, copy: bool = False) -> None:
 def is_behind(path: str, sessions: Collection[str | None], frames: int) -> bool:
     """Whether a checkpoint was written in one of `sessions`, and no later than at `frames`."""
     try:
-        checkpoint = io.read(path)
+        checkpoint = io.read(path, leave=io.TENSORS)
     except CheckpointError:
         return False
     is_ours = checkpoint[SECTION]["session"] in sessions

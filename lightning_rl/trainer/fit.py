@@ -20,7 +20,7 @@ from lightning_rl.core.seeds import derive, global_state, restore_globals, seed_
 from lightning_rl.errors import CheckpointError, ConfigError
 from lightning_rl.pipeline.resuming import reconcile, saved_rows
 from lightning_rl.schedules import Scheduled
-from lightning_rl.trainer import adjustments, private_lightning, refusals, sessions
+from lightning_rl.trainer import adjustments, advice, private_lightning, refusals, sessions
 from lightning_rl.trainer.agent import AgentInternals
 from lightning_rl.trainer.cycle import Cycles
 from lightning_rl.trainer.data import DataInternals
@@ -30,6 +30,7 @@ from lightning_rl.trainer.signals import Signals
 from lightning_rl.trainer.unwatched import Unwatched
 from lightning_rl.update.microbatches import Microbatches
 from lightning_rl.update.scaling import LossScale
+from lightning_rl.update.sharded import ShardedBackend
 from lightning_rl.update.step import UpdateContext
 
 
@@ -58,6 +59,8 @@ class Fit:
         self._epochs = adjustments.Epochs(trainer, data.settings, undo)
         loop, replacing = trainer.fit_loop, private_lightning.replacing
         undo.enter_context(replacing(trainer.strategy, "setup_optimizers", self._set_up_optimizers))
+        setup = advice.placing_weights(agent, data)(trainer.strategy.setup)
+        undo.enter_context(replacing(trainer.strategy, "setup", setup))
         undo.enter_context(replacing(loop, "on_run_start", functools.partial(self._begin, loop.on_run_start)))
         undo.enter_context(replacing(loop.epoch_loop, "update_lr_schedulers", self._schedule))
         self._checkpoint: Checkpoint | None = None
@@ -131,7 +134,8 @@ class Fit:
         self._pipeline = pipeline = self._data.open(agent, saved_rows(saved))
         self._signals, self._unwatched = Signals(trainer, self.session), Unwatched(trainer)
         context, device, rank = self._update_context(), agent.module.device, pipeline.ranks.rank
-        self.optimization.start(context, saved and saved["optimization"])
+        with advice.placing_weights(agent, self._data):
+            self.optimization.start(context, saved and saved["optimization"])
         is_exact = pipeline.start(frames, saved["ranks"] if saved else None)
         profiler = None if type(trainer.profiler) is PassThroughProfiler else trainer.profiler
         self._cycles = Cycles(agent, pipeline, self.optimization, context.autocast, profiler)
@@ -150,6 +154,8 @@ class Fit:
         scaler = getattr(plugin, "scaler", None)
         self._scale = LossScale(scaler, device) if scaler and scaler.is_enabled() else None
         backend = copy.copy(agent.gradient_backend)  # The agent's own must not hold the Trainer.
+        if agent.sharding:
+            backend = ShardedBackend(agent.sharding.root, agent.module)
         backend.trainer, backend.ranks = self._trainer, self._pipeline.ranks
         refusals.check_backend(backend, scales=self._scale is not None)
         # Lightning runs the whole step under autocast. Envs, backward and optimizers should not be.
@@ -172,8 +178,12 @@ class Fit:
     def step(self) -> None:
         """Run the batch that Lightning has begun, and those after it that nothing watches."""
         self._unwatched.begin()
-        while self._batch() and self._unwatched.go_on():
-            pass
+        try:
+            while self._batch() and self._unwatched.go_on():
+                pass
+        except (RuntimeError, MemoryError) as error:
+            advice.explain(error, self._agent, self._data, is_running=True)
+            raise
 
     def _batch(self) -> bool:
         """Run a batch's cycles, and log if that is due. Returns whether Lightning has nothing to act on."""
@@ -246,6 +256,8 @@ class Fit:
                 f"The run ended at frame {pipeline.frames:,} before any update, so nothing was learnt. "
                 "Make it longer, or lower learning_starts."
             )
+        if self._agent.sharding:
+            self._agent.sharding.refresh()
         self._final = self._passing_state()
         self.session.finish(pipeline.frames)
 

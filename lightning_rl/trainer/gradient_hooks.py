@@ -8,12 +8,12 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_rl.compiler.graph import Graph
-from lightning_rl.core import private_torch
+from lightning_rl.core import private_torch, shards
 from lightning_rl.core.names import overrides
 from lightning_rl.errors import ConfigError
 from lightning_rl.trainer import private_lightning
-from lightning_rl.trainer.backend import take_gradients
-from lightning_rl.update.backend import GradientBackend
+from lightning_rl.update.backend import GradientBackend, take_gradients
+from lightning_rl.update.sharded import ShardedBackend
 
 _SHARED = ("on_before_backward", "on_after_backward", "on_before_optimizer_step", "on_before_zero_grad")
 _MODULES = ("backward", "configure_gradient_clipping", "optimizer_step", "optimizer_zero_grad")
@@ -36,7 +36,7 @@ class LightningHooks:
         self._trainer = trainer
         self._own = {name for name in _SHARED + _MODULES if overrides(agent, LightningModule, name)}
         for hook, stage in (("backward", "backward"), ("optimizer_step", "step")):
-            if hook in self._own and backend.replaces(stage):
+            if hook in self._own and backend.replaces(stage) and not isinstance(backend, ShardedBackend):
                 raise ConfigError(
                     f"gradient_backend: {type(backend).__name__} has its own {stage}, and "
                     f"{type(agent).__name__} overrides {hook}. Keep only one."
@@ -44,6 +44,12 @@ class LightningHooks:
         callbacks = trainer.callbacks
         self._theirs = {name for name in _SHARED if any(overrides(c, Callback, name) for c in callbacks)}
         self.needs_backward = not {"backward", "on_before_backward"}.isdisjoint(self._own | self._theirs)
+        for name, parameter in agent.named_parameters():
+            if shards.is_sharded(parameter) and private_torch.gradient_hooks(parameter)[0]:
+                raise ConfigError(
+                    f"{name} has a hook from register_hook, which FSDP never calls for a sharded parameter. "
+                    "Change its .grad in on_after_backward."
+                )
         self.needs_backward |= any(any(private_torch.gradient_hooks(p)) for p in agent.parameters())
 
     def __bool__(self) -> bool:
@@ -58,9 +64,9 @@ class LightningHooks:
 
     def backward(self, loss: Tensor, parameters: Sequence[Tensor]) -> Sequence[Tensor]:
         self._call("on_before_backward", loss)
-        if self._backend.replaces("backward"):
-            return self._backend.backward(loss, parameters)
         if "backward" not in self._own:
+            if self._backend.replaces("backward"):
+                return self._backend.backward(loss, parameters)
             loss.backward(inputs=list(parameters))
             return take_gradients(parameters)
         self._call("backward", loss)
@@ -88,7 +94,7 @@ class LightningHooks:
         parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
         if "optimizer_zero_grad" in self._own:
             self._call("optimizer_zero_grad", *self._position(), optimizer)
-            if any(p.grad is not None and p.grad.any() for p in parameters):
+            if any(p.grad is not None and shards.local(p.grad).any() for p in parameters):
                 raise ConfigError(
                     "optimizer_zero_grad left gradients in place, but they cannot accumulate over updates. "
                     "Clear them, and raise batch_size with a microbatch_size instead."

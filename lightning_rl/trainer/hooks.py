@@ -6,13 +6,14 @@ from typing import Any
 
 from lightning.pytorch import Callback, LightningModule
 
+from lightning_rl.checkpoint import folder
 from lightning_rl.checkpoint.format import upgrade
 from lightning_rl.compiler.tracing import Accesses
 from lightning_rl.core import credentials
 from lightning_rl.core.aliases import Checkpoint, StateDict
 from lightning_rl.core.names import overrides
 from lightning_rl.errors import ConfigError
-from lightning_rl.trainer import adjustments, checkpoints, private_lightning, refusals
+from lightning_rl.trainer import adjustments, advice, checkpoints, private_lightning, refusals, strategy
 from lightning_rl.trainer.agent import AgentInternals
 from lightning_rl.trainer.data import DataInternals, build_from, data_internals
 from lightning_rl.trainer.essentials import KeepsEssentials, essential
@@ -44,6 +45,7 @@ class TrainerHooks(KeepsEssentials, LightningModule):
         # The earliest hook: before Lightning's own checks, and before any process group.
         refusals.check_trainer(self.trainer)
         adjustments.equip(self.trainer)
+        strategy.adopt(self.trainer.strategy)
         return []
 
     @essential
@@ -58,7 +60,11 @@ class TrainerHooks(KeepsEssentials, LightningModule):
         if stage == "predict" and (is_built or not self.trainer.datamodule):  # type: ignore[attr-defined]
             return
         if stage == "fit" or not is_built:
-            build_from(agent, _data(self))
+            # Rank 0 sends the others their shards.
+            is_shard = isinstance(self.trainer.strategy, strategy.ShardingStrategy) and stage != "predict"
+            agent.is_hollow = is_shard and self.global_rank > 0 and not (is_built or agent.warm_start)
+            with advice.placing_weights(agent, _data(self)):
+                build_from(agent, _data(self))
         else:
             agent.check_can_act(_data(self).inputs.spec)
         for member in agent.members.values():
@@ -122,8 +128,16 @@ class TrainerHooks(KeepsEssentials, LightningModule):
     def load_state_dict(self, state_dict: Mapping[str, Any], *args: Any, **kwargs: Any) -> Any:
         """Load weights. An agent without networks first builds them from the saved spaces."""
         saved, self._rl_loading = self._rl_loading, None
-        load = functools.partial(super().load_state_dict, state_dict, *args, **kwargs)
-        return checkpoints.load_weights(self._rl_internals, state_dict["_extra_state"], saved, load)
+        agent, torchs = self._rl_internals, super().load_state_dict
+
+        def load() -> Any:
+            own = self.state_dict() if agent.sharding else {}
+            return torchs(folder.placed(state_dict, own.get), *args, **kwargs)
+
+        result = checkpoints.load_weights(agent, state_dict["_extra_state"], saved, load)
+        if agent.sharding:
+            agent.sharding.gather()
+        return result
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_rl_fit": None}
@@ -132,6 +146,7 @@ class TrainerHooks(KeepsEssentials, LightningModule):
 def begin_stage(agent: AgentInternals, data: DataInternals, stage: str) -> None:
     """The data module's `setup`. Lightning sets callbacks up before the agent, and some need its networks."""
     module, trainer = agent.module, agent.module.trainer
+    refusals.check_sharding(trainer, agent)
     if stage != "predict" or agent.agent.spec is None:
         data.resolve(agent, stage)
     if stage == "predict":

@@ -10,7 +10,10 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint, StochasticWeightAveraging
 from lightning.pytorch.core import optimizer as parsing
 from lightning.pytorch.loggers import CSVLogger
+from lightning.pytorch.strategies import ModelParallelStrategy
 from lightning.pytorch.trainer import call
+
+from lightning_rl.errors import ConfigError
 
 #: Lightning sets this attribute of a module twenty times a batch.
 HOOK_NAME = "_current_fx_name"
@@ -126,6 +129,25 @@ def without_gradient_hooks(trainer: Trainer) -> Iterator[None]:
 def strategy_timeout(trainer: Trainer) -> datetime.timedelta | None:
     """How long the strategy's collectives wait."""
     return getattr(trainer.strategy, "_timeout", None)
+
+
+def prefer_data_parallel(strategy: ModelParallelStrategy) -> None:
+    """Fill in the sizes that are `auto`. Lightning's choice, tensor parallelism, would need a plan."""
+    ranks, data = strategy.num_nodes * strategy.num_processes, strategy._data_parallel_size
+    if (tensor := strategy._tensor_parallel_size) == "auto":
+        strategy._tensor_parallel_size = tensor = 1 if data == "auto" else max(ranks // data, 1)
+    if data == "auto":
+        strategy._data_parallel_size = data = max(ranks // tensor, 1)
+    if data * tensor != ranks:
+        raise ConfigError(
+            f"data_parallel_size={data} times tensor_parallel_size={tensor} must be the number of ranks, "
+            f"which devices and num_nodes make {ranks}."
+        )
+
+
+def saves_shards(strategy: ModelParallelStrategy) -> bool:
+    """Its argument `save_distributed_checkpoint`."""
+    return strategy._save_distributed_checkpoint
 
 
 def has_comm_hook(trainer: Trainer) -> bool:

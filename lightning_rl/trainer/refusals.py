@@ -6,6 +6,7 @@ from lightning.pytorch import Trainer, callbacks, strategies
 
 from lightning_rl.errors import ConfigError
 from lightning_rl.trainer import private_lightning
+from lightning_rl.trainer.agent import AgentInternals
 from lightning_rl.trainer.backend import StrategyBackend
 from lightning_rl.update.backend import GradientBackend
 
@@ -35,18 +36,18 @@ _CALLBACKS: dict[type, str] = {
 
 
 def strategy_refusal(name: str) -> ConfigError:
-    """Why FSDP, DeepSpeed and their like cannot work."""
+    """Why FSDP1, DeepSpeed and their like cannot work."""
     return ConfigError(
-        f"trainer.strategy: {name} shards or takes over parameters and optimizers, but each rank "
-        "must act with a whole policy and step several optimizers. Use ddp."
+        f"trainer.strategy: {name} takes over parameters and optimizers, and cannot serve several "
+        "objectives. Use ddp or, to shard, --trainer.strategy fsdp2 (in Python, ModelParallelStrategy())."
     )
 
 
 def check_trainer(trainer: Trainer) -> None:
     """Refuse a strategy, precision or option, before any process is set up."""
     strategy = trainer.strategy
-    whole_models = (strategies.SingleDeviceStrategy, strategies.DDPStrategy)
-    if not isinstance(strategy, whole_models) or isinstance(strategy, strategies.DeepSpeedStrategy):
+    known = (strategies.SingleDeviceStrategy, strategies.DDPStrategy, strategies.ModelParallelStrategy)
+    if not isinstance(strategy, known) or isinstance(strategy, strategies.DeepSpeedStrategy):
         raise strategy_refusal(type(strategy).__name__)
     if trainer.precision not in _PRECISIONS:
         raise ConfigError(
@@ -63,6 +64,28 @@ def check_trainer(trainer: Trainer) -> None:
     if private_lightning.has_comm_hook(trainer):
         raise ConfigError(
             "ddp_comm_hook does not apply, since each objective's gradient is one plain all-reduce."
+        )
+
+
+def check_sharding(trainer: Any, agent: AgentInternals) -> None:
+    """Refuse what needs whole networks where they are to be sharded, and the reverse."""
+    if not isinstance(trainer.strategy, strategies.ModelParallelStrategy):
+        if agent.sharding:
+            raise ConfigError(
+                "trainer.strategy: an earlier Trainer has sharded this agent. Keep ModelParallelStrategy, or "
+                "take the agent from a checkpoint with load_from_checkpoint."
+            )
+        return
+    averaging = (callbacks.StochasticWeightAveraging, callbacks.WeightAveraging)
+    asked = {
+        type(callback).__name__: True for callback in trainer.callbacks if isinstance(callback, averaging)
+    }
+    asked["compile"] = agent.compiled
+    asked["gradient_backend"] = type(agent.gradient_backend) is not GradientBackend
+    asked["A GradScaler"] = getattr(trainer.precision_plugin, "scaler", None) is not None
+    if trainer.state.fn == "fit" and (name := next(filter(asked.get, asked), None)):
+        raise ConfigError(
+            f"{name} needs whole networks, and this strategy shards them. Leave it out, or use ddp."
         )
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_rl.compiler.rewrites import computed_once
-from lightning_rl.core import private_torch
+from lightning_rl.core import private_torch, shards
 
 #: Before torch 2.13, the fused kernel of these devices steps even when it is told to skip.
 UNFUSED_DEVICES = {"mps"}
@@ -49,7 +49,8 @@ class AdamStep:
         self._means = [state["exp_avg"] for state in states]
         self._squares = [state["exp_avg_sq"] for state in states]
         # A compiled graph reads the group's numbers from this tensor, so they move without recompilation.
-        self._numbers = like.new_zeros(8)
+        self._numbers = shards.local(like).new_zeros(8)
+        self._is_sharded = any(map(shards.is_sharded, parameters))
         self._lr = self._numbers[0]
         self._settings: tuple[float, ...] = ()
         self._form = self.form()
@@ -79,14 +80,18 @@ class AdamStep:
     def _fused(self, gradients: list[Tensor], skip: Tensor | None) -> None:
         self._steps += 1 if skip is None else ~skip
         _, beta1, beta2, eps, decay = self._settings
+        lists = self.parameters, gradients, self._means, self._squares
+        if self._is_sharded:  # Adam treats each number by itself.
+            lists = tuple(list(map(shards.local, tensors)) for tensors in lists)  # type: ignore[assignment]
+        parameters, gradients, means, squares = lists
         # The kernel walks memory, so each gradient must be laid out like its parameter.
         gradients = [gradient.contiguous() for gradient in gradients]
         kernel = private_torch.fused_adamw_ if self._form[1] else private_torch.fused_adam_
         kernel(
-            self.parameters,
+            parameters,
             gradients,
-            self._means,
-            self._squares,
+            means,
+            squares,
             [],
             self._each_step,
             lr=self._lr.float() if self._lr.is_cuda else self._lr,

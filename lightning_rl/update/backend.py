@@ -1,6 +1,6 @@
 """The seam through which a loss becomes a change of weights."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -9,7 +9,6 @@ from torch.optim import Optimizer
 
 from lightning_rl.core import names, private_torch
 from lightning_rl.core.ranks import Ranks
-from lightning_rl.update.objective import Loss
 
 
 class GradientBackend(names.RecordsArguments, names.Storable):
@@ -25,10 +24,6 @@ class GradientBackend(names.RecordsArguments, names.Storable):
 
     ranks = Ranks()
     trainer: Any
-
-    def forward(self, compute: Callable[[], Loss], parameters: Sequence[Tensor], *, is_last: bool) -> Loss:
-        """`compute()`: the loss that trains `parameters`. Unless `is_last`, more microbatches follow."""
-        return compute()
 
     def backward(self, loss: Tensor, parameters: Sequence[Tensor]) -> Sequence[Tensor]:
         """This rank's gradient for each of an objective's parameters. No `.grad` is left filled."""
@@ -50,3 +45,11 @@ class GradientBackend(names.RecordsArguments, names.Storable):
     def replaces(self, stage: str) -> bool:
         """Whether a subclass overrides the stage of this name."""
         return names.overrides(self, GradientBackend, stage)
+
+
+def take_gradients(parameters: Sequence[Tensor]) -> list[Tensor]:
+    """Each parameter's `.grad`, which is cleared; zeros for one that has none."""
+    gradients = [torch.zeros_like(p) if p.grad is None else p.grad for p in parameters]
+    for parameter in parameters:
+        parameter.grad = None
+    return gradients

@@ -10,6 +10,7 @@ from typing import NamedTuple, Protocol
 import torch
 from tensordict import TensorDict
 from torch import Tensor
+from torch.distributed.tensor.experimental import implicit_replication
 from torch.optim import Optimizer
 
 from lightning_rl.compiler.rewrites import computed_once
@@ -23,12 +24,14 @@ from lightning_rl.update.matching import Share
 from lightning_rl.update.microbatches import Microbatches
 from lightning_rl.update.objective import Loss, Objective
 from lightning_rl.update.scaling import LossScale
+from lightning_rl.update.sharded import ShardedBackend
 
 # Stages hand on one dictionary: the minibatch, and their own results under this prefix.
 WORK = "_update"
 TD_ERROR: Key = (WORK, "td_error")
 HALT: Key = (WORK, "halt")
 _SKIP: Key = (WORK, "skip")
+_PLAIN = contextlib.nullcontext()
 
 
 class Stage(NamedTuple):
@@ -100,7 +103,8 @@ class ObjectiveStep:
         self.parameters = [parameter for parameter in objective.parameters() if parameter in stepped]
         self.key: Key = (WORK, "metrics", objective.name)
         self.names: list[str] = []
-        self._is_sharded, self._is_checked = any(map(shards.is_sharded, self.parameters)), False
+        self._sharded = context.backend if isinstance(context.backend, ShardedBackend) else None
+        self._is_checked = False
         self._keys: list[Key] = [(WORK, "gradient", str(i)) for i in range(len(self.parameters))]
         key_of: dict[Tensor, Key] = dict(zip(self.parameters, self._keys, strict=True))
         self._adams = [(a, [key_of[p] for p in a.parameters]) for share in shares for a in share.adams]
@@ -124,21 +128,25 @@ class ObjectiveStep:
     def _until_step(self, *, tracing: bool) -> list[Stage]:
         hooks = self.context.hooks if self.parameters else None
         backend = self.context.backend
-        is_own = backend.replaces("forward") or backend.replaces("backward") or self.context.microbatches
+        is_own = backend.replaces("backward") or self.context.microbatches
         stages = [Stage(self._differentiate, not (is_own or (hooks and hooks.needs_backward)))]
         if backend.replaces("reduce") and self.parameters:
             stages.append(Stage(self._reduce, False))
         elif backend.ranks.size > 1:
             stages.append(Stage(self._average, False))
         if hooks:
-            return [*stages, Stage(functools.partial(self._step_with_hooks, hooks), False)]
+            return [*stages, self._on_grad(functools.partial(self._step_with_hooks, hooks))]
         if self.context.scale and self.parameters:
             stages.append(Stage(self._unscale))
         is_traced = tracing and not backend.replaces("norm")
         stages.append(Stage(functools.partial(self._clip, eager=not is_traced), is_traced))
         if all(share.adams for share in self.shares):
             return [*stages, Stage(functools.partial(self._step_adams, eager=not tracing))]
-        return [*stages, Stage(self._step, False)]
+        return [*stages, self._on_grad(self._step)]
+
+    def _on_grad(self, run: Callable[[Fields], None]) -> Stage:
+        """A stage in which other code reads `.grad`, and may join sharded gradients with whole ones."""
+        return Stage(implicit_replication()(run) if self._sharded else run, False)
 
     def _take(self, work: Fields) -> list[Tensor]:
         return [work.pop(key) for key in self._keys]
@@ -162,7 +170,7 @@ class ObjectiveStep:
             with context.autocast():
                 return self.objective.loss(context.prepare(batch))
 
-        return self._checked(context.backend.forward(compute, self.parameters, is_last=is_last))
+        return self._checked(self._sharded.forward(compute, is_last=is_last) if self._sharded else compute())
 
     def backward(self, loss: Tensor) -> Sequence[Tensor]:
         """This rank's gradients."""
@@ -176,7 +184,7 @@ class ObjectiveStep:
 
     def _differentiate(self, work: Fields) -> None:
         rows = {key: value for key, value in work.items() if key[0] != WORK}
-        with torch.enable_grad():
+        with torch.enable_grad(), self._sharded.only(self.parameters) if self._sharded else _PLAIN:
             if microbatches := self.context.microbatches:
                 self._check_once(microbatches, rows)
                 loss, metrics, gradients = microbatches.accumulate(rows, self)
@@ -210,7 +218,7 @@ class ObjectiveStep:
     def _average(self, work: Fields) -> None:
         # The metrics ride along, so that every rank logs, stops and fails alike.
         keys = [*self._keys, self.key]
-        if self._is_sharded:  # The backward pass has reduced the shards.
+        if self._sharded:  # The backward pass has reduced the shards.
             keys = [key for key in keys if not shards.is_sharded(work[key])]
         work.update(zip(keys, self.context.backend.ranks.average([work[key] for key in keys]), strict=True))
 
@@ -251,7 +259,7 @@ class ObjectiveStep:
         # On the CPU, reading the norm is free, and most gradients need no clipping.
         if limit is not None and not (eager and norm.is_cpu and norm.item() <= limit):
             factor, norm = computed_once((limit / (norm + 1e-6)).clamp(max=1), norm)
-            if self._is_sharded:  # They are large, and each is in memory of its own.
+            if self._sharded:  # They are large, and each is in memory of its own.
                 private_torch.foreach_mul_(list(map(shards.local, gradients)), factor)
             else:
                 work.update(zip(keys, private_torch.foreach_mul(gradients, factor), strict=True))

@@ -1,0 +1,79 @@
+"""Errors of torch's that large models meet, with the arguments of ours that would help."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from lightning_rl.errors import ConfigError, RunError
+from lightning_rl.trainer.agent import AgentInternals
+from lightning_rl.trainer.data import DataInternals
+
+_FULL = ("can't allocate memory", "not enough memory", "out of memory")
+
+
+class OutOfMemory(RunError, torch.OutOfMemoryError):
+    """Code that catches torch's own error catches this too."""
+
+
+def explain(error: Exception, agent: AgentInternals, data: DataInternals, *, is_running: bool) -> None:
+    """Raise a better error, if there is one. Unless `is_running`, nothing but weights takes memory."""
+    if isinstance(error, RunError):
+        return
+    if agent.sharding and "mixed torch.Tensor and DTensor" in str(error):
+        raise ConfigError(
+            "configure_sharding: some code reads a sharded weight without calling the unit that holds it. "
+            "Make a unit of the module whose forward reads it, or leave the layer out."
+        ) from error
+    if isinstance(error, MemoryError) or any(words in str(error) for words in _FULL):
+        options = {"weights and optimizer state": _for_weights(agent)}
+        if is_running:
+            options = (
+                {"activations": _for_activations(agent, data)} | options | {"data": _for_data(agent, data)}
+            )
+        advice = " ".join(
+            f"For {what}: {'; '.join(own)}." for what, found in options.items() if (own := [*found])
+        )
+        raise OutOfMemory(
+            f"Out of memory on {agent.module.trainer.strategy.root_device}. {advice}"
+        ) from error
+
+
+@contextlib.contextmanager
+def placing_weights(agent: AgentInternals, data: DataInternals) -> Iterator[None]:
+    """A context that `explain`s errors while networks are built or moved."""
+    try:
+        yield
+    except (RuntimeError, MemoryError) as error:
+        explain(error, agent, data, is_running=False)
+        raise
+
+
+def _for_activations(agent: AgentInternals, data: DataInternals) -> Iterator[str]:
+    if (size := data.settings.microbatch_size) != 1:
+        below = min(size or data.settings.batch_size, data.settings.batch_size)
+        yield f"set the data's microbatch_size below {below}, which changes no gradient"
+    if not agent.recomputes:
+        yield "set the agent's activation_checkpointing"
+    if agent.module.trainer.precision in ("32-true", "64-true"):
+        yield "use precision bf16-mixed"
+
+
+def _for_weights(agent: AgentInternals) -> Iterator[str]:
+    trainer: Any = agent.module.trainer
+    is_sharded = hasattr(type(trainer.strategy), "device_mesh")
+    yield "use more devices" if is_sharded else "shard them over several devices (--trainer.strategy fsdp2)"
+    if trainer.precision != "bf16-true":
+        yield "freeze large parts, and use precision bf16-true"
+
+
+def _for_data(agent: AgentInternals, data: DataInternals) -> Iterator[str]:
+    if data.settings.num_envs > 1:
+        yield f"lower num_envs from {data.settings.num_envs}"
+    if (
+        data.settings.buffer_size
+        and agent.module.device.type != "cpu"
+        and data.settings.buffer_device != "cpu"
+    ):
+        yield "set buffer_device to cpu"
