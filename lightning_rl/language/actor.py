@@ -23,7 +23,7 @@ from lightning_rl import (
 )
 from lightning_rl.language.adapters import leave_base_unsaved, switched_off, with_adapters
 from lightning_rl.language.chat import Chat
-from lightning_rl.language.loading import ModelFiles, fingerprint
+from lightning_rl.language.loading import ModelFiles
 from lightning_rl.language.scoring import Scorer
 from lightning_rl.language.tokens import PADDING, padded, unpadded
 
@@ -95,7 +95,7 @@ class LanguageModel(Actor):
         if "cache" not in inspect.signature(model.forward).parameters:
             raise ConfigError(f"LanguageModel: {type(model).__name__} takes no key-value cache.")
         self.scorer = Scorer(model, self._longest, self.max_new_tokens)
-        self._fingerprint = fingerprint(model)
+        self._fingerprint = self._files.fingerprint()
         self.model = model
         if self.lora:
             self.model = with_adapters(model, self.lora, self._lora_modules, self._files.revision)

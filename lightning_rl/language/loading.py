@@ -2,12 +2,12 @@
 
 import contextlib
 import os
+import pathlib
 import zlib
 from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch import nn
 
 from lightning_rl.checkpoint import limits
 from lightning_rl.errors import ConfigError, require
@@ -39,6 +39,7 @@ class ModelFiles:
         with self._reading():
             hub = transformers.utils
             path = hub.cached_file(name, "config.json", revision=revision)
+            self._folder = pathlib.Path(path or name).parent
             self.revision = None if os.path.isdir(name) else hub.extract_commit_hash(path, None)
             self._options = {"revision": self.revision, "trust_remote_code": os.environ.get(TRUST) == name}
             # A config could name an attention kernel, which would be downloaded and run.
@@ -72,6 +73,17 @@ class ModelFiles:
             model.name_or_path = os.path.abspath(self.name)
         return keep_in_eval(model)
 
+    def fingerprint(self) -> int:
+        """After `model`: a number that tells its weights from retrained ones, by samples of their files."""
+        checksum = 0
+        for path in sorted(self._folder.glob("*.safetensors")) or sorted(self._folder.glob("*.bin")):
+            size = path.stat().st_size
+            with path.open("rb") as file:
+                for start in range(0, size, 1 + size // 1024):
+                    file.seek(start)
+                    checksum = zlib.crc32(file.read(64), checksum)
+        return checksum
+
     @contextlib.contextmanager
     def _reading(self) -> Iterator[None]:
         try:
@@ -84,9 +96,3 @@ class ModelFiles:
                 ) from error
             cause = str(error).strip().partition("\n")[0][:300]
             raise ConfigError(f"LanguageModel: cannot load {self.name}: {cause}") from error
-
-
-def fingerprint(model: nn.Module) -> int:
-    """A number that tells a model from a retrained one, by a few values of each of its weights."""
-    values = (weight.detach().flatten()[:: 1 + weight.numel() // 64] for weight in model.parameters())
-    return zlib.crc32(torch.cat(list(values)).numpy().tobytes())

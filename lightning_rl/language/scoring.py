@@ -38,13 +38,9 @@ class Scorer:
             or (type(layer) is DynamicSlidingWindowLayer and layer.get_max_length() >= longest)
             for layer in DynamicCache(config=model.config).layers
         )
-        # Some models scale or cap what their output layer gives. Those must make the logits themselves.
-        with torch.no_grad():
-            inputs = {"input_ids": torch.arange(2)[None], "use_cache": False}
-            logits, states = model(**inputs).logits, model.base_model(**inputs)[0]
-            head = model.get_output_embeddings()
-            self._has_plain_head = head.in_features == states.shape[-1] and torch.equal(head(states), logits)
-        self.pieces = math.ceil(longest_reply * logits.shape[-1] / _LOGITS_PER_ROW)
+        self._has_plain_head = _has_plain_head(model)
+        vocabulary = model.config.get_text_config(decoder=True).vocab_size
+        self.pieces = math.ceil(longest_reply * vocabulary / _LOGITS_PER_ROW)
 
     def __call__(
         self, model: Any, prompts: Sequence[Tokens], replies: Sequence[Tokens], temperature: float
@@ -89,3 +85,26 @@ class Scorer:
         order = torch.cat(taken).argsort()
         log_probs, entropies = (torch.cat(parts)[order] for parts in zip(*results, strict=True))
         return log_probs, entropies
+
+
+@torch.no_grad()
+def _has_plain_head(model: Any) -> bool:
+    """Whether the logits are just the output layer's result for the last states, neither scaled nor capped.
+
+    The answer must not depend on the weights, which on most ranks of a sharded model mean nothing yet.
+    """
+    addresses: dict[str, int] = {}
+
+    def note_states(_: nn.Module, __: object, outputs: Sequence[Tensor]) -> None:
+        addresses["states"] = outputs[0].data_ptr()
+
+    def replace_logits(_: nn.Module, inputs: Sequence[Tensor], logits: Tensor) -> Tensor:
+        addresses["read"] = inputs[0].data_ptr()
+        return torch.full_like(logits, 100)
+
+    with (
+        model.base_model.register_forward_hook(note_states),
+        model.get_output_embeddings().register_forward_hook(replace_logits),
+    ):
+        logits = model(input_ids=torch.arange(2)[None], use_cache=False).logits
+    return bool((logits == 100).all()) and addresses.get("states") == addresses["read"]

@@ -1,4 +1,4 @@
-"""Two ranks: a whole run, a stopped one and its resume, in episodes of several turns."""
+"""Two ranks, in episodes of several turns: `python -m tests.language.job MODEL LORA`."""
 
 import json
 import pathlib
@@ -6,18 +6,34 @@ import sys
 
 import torch
 
-from tests.helpers import digest, fit
-from tests.language.tiny import Calculator, grpo
+from lightning_rl import RLModule
+from lightning_rl.core.shards import is_sharded
+from lightning_rl.language import scoring
+from tests.helpers import assert_same, first_difference, fit
+from tests.integration.distributed.sharded import ddp, sharded, state
+from tests.language.tiny import WORDS, Calculator, grpo
 
 
-def run(ckpt_path=None, **limit):
-    options = {"devices": 2, "strategy": "ddp"} | limit
-    sizes = {"group_size": 4, "microbatch_size": 5, "val_episodes": 3}
-    return fit(grpo(sys.argv[1], kl_coef=0.1), Calculator, 200, ckpt_path, options, **sizes)[1]
+def run(place, ckpt_path=None, max_steps=-1, **options):
+    agent = grpo(sys.argv[1], int(sys.argv[2]) or None, 1e-3, kl_coef=0.1, optimizer="SGD", **options)
+    sizes = {"group_size": 4, "microbatch_size": 8, "val_episodes": 3}
+    fit(agent, Calculator, 100, ckpt_path, place() | {"max_steps": max_steps}, **sizes)
+    return agent
 
 
 if __name__ == "__main__":
-    whole, stopped = run(), run(max_steps=2)
-    stopped.save_checkpoint("stopped.ckpt")
-    digests = [digest(trainer.lightning_module) for trainer in (whole, stopped, run("stopped.ckpt"))]
-    pathlib.Path(f"job.{torch.distributed.get_rank()}.json").write_text(json.dumps(digests))
+    scoring._LOGITS_PER_ROW = 2 * len(WORDS)
+    ends = {}
+    for place in (ddp, sharded):
+        ends[place.__name__], stopped = state(run(place)), run(place, max_steps=1)
+        stopped.trainer.save_checkpoint(path := f"{place.__name__}.ckpt")
+        assert first_difference(state(stopped), ends[place.__name__])
+        assert_same(state(RLModule.load_from_checkpoint(path)), state(stopped))
+        assert_same(state(run(place, path)), ends[place.__name__])
+    assert any(map(is_sharded, stopped.parameters()))
+    ends["recomputed"] = state(run(sharded, activation_checkpointing=True))
+    torch.distributed.broadcast_object_list(of_first := [ends["ddp"]])
+    assert_same(of_first[0], ends["ddp"])
+    for end in ends.values():
+        torch.testing.assert_close(end, ends["ddp"], rtol=0, atol=1e-5)
+    pathlib.Path(f"job.{torch.distributed.get_rank()}.json").write_text(json.dumps(list(ends)))

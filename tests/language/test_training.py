@@ -13,7 +13,7 @@ import transformers
 from lightning.pytorch.loggers import TensorBoardLogger
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from lightning_rl import BC, GRPO, ConfigError, RLModule, collect_dataset, export
+from lightning_rl import BC, GRPO, ConfigError, RLModule, export, record
 from lightning_rl.checkpoint import limits
 from lightning_rl.cli.main import main
 from lightning_rl.trainer.samples import _cell
@@ -43,7 +43,7 @@ def clone(model, frames, rows=LOG, lora=None):
 def test_grpo_learns_a_reply_for_each_prompt(model):
     rows = [{"prompt": "x", "kind": "isdigit"}, {"prompt": "y", "kind": "isalpha"}]
     options = on_prompts(lambda reply, row: getattr(reply, row["kind"])(), rows, group_size=32)
-    agent = GRPO(actor=actor(model, lora=4, max_new_tokens=1), lr=1e-2)
+    agent = GRPO(actor=actor(model, max_new_tokens=1), lr=1e-2)
     fit(agent, frames=64 * 30, **options)
     replies = agent(["x", "y"] * 100, deterministic=False)
     assert sum(map(str.isdigit, replies[::2])) > 85 and sum(map(str.isalpha, replies[1::2])) > 85
@@ -126,15 +126,16 @@ def test_microbatches_and_workers_give_the_same_update(model, change):
 
 @pytest.mark.slow
 @pytest.mark.skipif(sys.platform == "win32", reason="needs gloo")
-def test_two_ranks_agree_and_resume_exactly(model):
-    finish(start("-m", "tests.language.job", model))
+@pytest.mark.parametrize("lora", [2, 0])
+def test_two_ranks_agree_and_resume_exactly_whole_and_sharded(lora):
+    finish(start("-m", "tests.language.job", save_model("model", intermediate_size=5000), str(lora)))
     first, second = results("job")
-    assert first == second and first[0] == first[2] != first[1]
+    assert first == second == ["ddp", "sharded", "recomputed"]
 
 
 @pytest.mark.parametrize("lora", [2, None])
 def test_a_checkpoint_and_an_export_reply_as_the_agent_does(model, lora):
-    fit(agent := grpo(model, lora, lr=0.1), frames=16, **on_prompts())[1].save_checkpoint("a.ckpt")
+    fit(agent := grpo(model, lora, lr=0.1), Calculator, 16)[1].save_checkpoint("a.ckpt")
     keys = [key for key in torch.load("a.ckpt")["state_dict"] if "actor.model" in key]
     assert {".lora_" in key for key in keys} == {bool(lora)}
     assert_same(RLModule.load_from_checkpoint("a.ckpt"), agent)
@@ -148,7 +149,7 @@ def test_a_checkpoint_and_an_export_reply_as_the_agent_does(model, lora):
     for call, message in [
         (lambda: export("a.ckpt", "out"), "exists and is not empty"),
         (lambda: export("a.ckpt", "a.onnx"), "exported as a folder"),
-        (lambda: collect_dataset("a.ckpt", "some/name-v0"), "cannot be filmed or collected"),
+        (lambda: record("a.ckpt", "a.gif"), "cannot be filmed or collected"),
     ]:
         with pytest.raises(ConfigError, match=message):
             call()
@@ -187,9 +188,7 @@ def test_the_command_fits_resumes_and_exports(model, workers, capsys):
     kwargs = {"prompts": write_jsonl("p.jsonl", PROMPTS), "reward": "tests.language.tiny.letters"}
     own = {"class": "LanguageModel", "name": model, "lora": 2, "max_new_tokens": 3}
     words = ["--model=GRPO", f"--model.actor={json.dumps(own)}", f"--data.env_kwargs={json.dumps(kwargs)}"]
-    words += (
-        f"--data.env lightning_rl.PromptEnv --data.total_frames 32 --data.test_episodes 6 --data.workers {workers}".split()
-    )
+    words += f"--data.env lightning_rl.PromptEnv --data.total_frames 32 --data.test_episodes 6 --data.workers {workers}".split()
     main(["fit", *words])
     last = "lightning_logs/version_0/checkpoints/last.ckpt"
     main(["fit", "--ckpt_path", last, "--data.total_frames=48", "--import", "tests.language.tiny"])
@@ -203,8 +202,8 @@ def test_the_command_fits_resumes_and_exports(model, workers, capsys):
 
 def test_the_guide_runs(model):
     code = code_of(ROOT / "docs/language-models.md").replace(REAL, pathlib.Path(model).as_posix())
-    code = re.sub(r"total_frames=[\d_]+", "total_frames=2", code).replace("num_envs=32", "num_envs=8")
-    code = re.sub(r"max_new_tokens=\d+", "max_new_tokens=14", code).replace("_episodes=50", "_episodes=2")
+    code = re.sub(r"total_frames=[\d_]+", "total_frames=16", code).replace("num_envs=32", "num_envs=8")
+    code = code.replace("_episodes=50", "_episodes=2")
     exec(code, {"__name__": "page"})
     assert pathlib.Path("adder/adapter_config.json").exists()
 
