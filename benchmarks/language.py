@@ -157,7 +157,7 @@ def game(options: argparse.Namespace) -> None:
     """The share of the seven numbers that are found. Three different guesses that ignore the hints find 43%."""
     actor = LanguageModel(MODEL, lora=16, max_new_tokens=2, max_prompt_tokens=96)
     agent = GRPO(actor=actor, lr=options.lr, normalize_advantages=False, drop_equal_groups=True)
-    sizes = {"group_size": 8, "num_envs": 56, "total_frames": options.frames, "frames_per_log": 600}
+    sizes = {"group_size": 8, "num_envs": 56, "total_frames": options.frames, "frames_per_log": 300}
     data = RLDataModule(GuessNumber, **sizes, val_episodes=0, test_episodes=7, seed=options.seed)
     before_and_after(agent, data, options.folder)
 

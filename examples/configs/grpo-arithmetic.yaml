@@ -8,6 +8,7 @@ model:
       lora: 16
       max_new_tokens: 12
       max_prompt_tokens: 128
+      temperature: 1.3  # At 1, a confident wrong sum soon has no rival in its group.
     lr: {start: 3e-4, end: 0}
     drop_equal_groups: true
 data:
@@ -15,7 +16,7 @@ data:
   group_size: 8
   num_envs: 32
   total_frames: 3200
-  frames_per_epoch: 800
+  frames_per_epoch: 1600
   frames_per_log: 160
   val_envs: {held_out: {env_kwargs: {split: val}}}
   val_episodes: 50

@@ -7,7 +7,7 @@ import gymnasium as gym
 import numpy as np
 
 from lightning_rl.envs.codec import Codec, CodedEnv
-from lightning_rl.envs.reading import unpack
+from lightning_rl.envs.reading import number, unpack
 from lightning_rl.errors import ConfigError
 from lightning_rl.language.prompts import PromptEnv
 from lightning_rl.language.rows import as_messages
@@ -58,7 +58,7 @@ class ChatEnv(CodedEnv):
         observation, reward, terminated, truncated, info = unpack(self.env.step(reply), "step", 5)
         self._replies.append((len(unpadded(action)), self._state["is_cut_off"]))
         self._episode["messages"].append({"role": "assistant", "content": reply})
-        self._episode["return"] += float(reward)
+        self._episode["return"] += float(number("reward", reward))
         is_too_long = False
         if not (terminated or truncated):  # Nothing reads a last observation, so it need not fit.
             try:

@@ -16,10 +16,10 @@ from lightning_rl.errors import ConfigError, RunError
 from lightning_rl.language.rows import Row, shown
 
 RewardFunction: TypeAlias = Callable[[str, dict[str, Any]], float]
-#: A function that fails this often before it has ever worked has a bug, and the run has learnt nothing of it.
+#: A function that fails this often before it has ever worked has a bug.
 _PATIENCE = 64
-#: How often each function has worked, and failed in each way, in all envs of this process.
-_OUTCOMES: dict[str, collections.Counter[type | None]] = collections.defaultdict(collections.Counter)
+#: By a function's id: itself, and how often it has worked or failed in each way, in all envs of this process.
+_OUTCOMES: dict[int, tuple[RewardFunction, collections.Counter[type | None]]] = {}
 
 
 def reward_functions(given: Any) -> dict[str, RewardFunction]:
@@ -48,7 +48,7 @@ def _name(function: Any) -> str:
 
 def score(name: str, function: RewardFunction, reply: str, row: Row, timeout: float | None) -> float | None:
     """The function's reward, or None if it fails. The first failure of each kind is a warning."""
-    outcomes = _OUTCOMES[f"{name} {function!r}"]
+    _, outcomes = _OUTCOMES.setdefault(id(function), (function, collections.Counter()))
     try:
         value = _within(timeout, lambda: function(reply, copy.deepcopy(row.values)))
         if isinstance(value, str) or not hasattr(value, "__float__") or not math.isfinite(value):

@@ -175,6 +175,9 @@ def test_grpo_starts_from_a_clone(model):
     (trainer := clone(model, 5, lora=2)).save_checkpoint("clone.ckpt")
     fit(agent := GRPO(init_from="clone.ckpt", lr=0, kl_coef=0.1), frames=8, **on_prompts())
     assert_same(agent.actor, trainer.lightning_module.actor)
+    wider = actor(model, lora=2, max_new_tokens=6, max_prompt_tokens=60)
+    fit(GRPO(init_from="clone.ckpt", actor=wider, lr=0), frames=8, **on_prompts())
+    assert_same(wider, trainer.lightning_module.actor)
 
 
 @pytest.mark.parametrize("precision", mostly_slow(["bf16-mixed", "64-true"], []))
