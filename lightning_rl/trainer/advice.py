@@ -11,6 +11,7 @@ from lightning_rl.trainer.agent import AgentInternals
 from lightning_rl.trainer.data import DataInternals
 
 _FULL = ("can't allocate memory", "not enough memory", "out of memory")
+_NOT_ON_SHARDS = ("Sharding propagation failed", "its data is not allocated yet")
 
 
 class OutOfMemory(RunError, torch.OutOfMemoryError):
@@ -25,6 +26,11 @@ def explain(error: Exception, agent: AgentInternals, data: DataInternals, *, is_
         raise ConfigError(
             "configure_sharding: some code reads a sharded weight without calling the unit that holds it. "
             "Make a unit of the module whose forward reads it, or leave the layer out."
+        ) from error
+    if agent.sharding and any(words in str(error) for words in _NOT_ON_SHARDS):
+        raise ConfigError(
+            "An optimizer or a hook does what torch cannot do on sharded tensors, as Adafactor and "
+            "Lightning's grad_norm do. Use Adam or SGD, call full_tensor() on a gradient first, or ddp."
         ) from error
     if isinstance(error, MemoryError) or any(words in str(error) for words in _FULL):
         options = {"weights and optimizer state": _for_weights(agent)}

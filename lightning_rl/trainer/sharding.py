@@ -136,9 +136,9 @@ class Sharding:
     def alone(self, function: Callable[..., Any], what: str, *args: Any) -> Any:
         """Call a function that ranks call unequally often, and that must thus not reach a unit."""
 
-        def refuse(unit: nn.Module, _: object) -> None:
+        def refuse(*_: object) -> None:
             raise ConfigError(
-                f"{what} calls a sharded {type(unit).__name__}, and would wait for ever for the other ranks. "
+                f"{what} calls a sharded network, and could wait for ever for the other ranks. "
                 "Leave that network out in configure_sharding, or use a checkpoint on one device."
             )
 

@@ -147,7 +147,7 @@ UNUSED |= {cls: UNUSED.get(cls, set()) | {"critic_network", "critic_keys"} for c
 def agent_cases():
     for cls in (PPO, SAC, DQN, TD3, PQN, BC, TD3BC, IQL):
         for name in sorted(parameters(cls).keys() - UNUSED.get(cls, set())):
-            if name != "compile":  # It leaves the weights alike, so it has a test of its own.
+            if name not in ("compile", "activation_checkpointing"):  # They leave the weights alike.
                 marks = () if cls is SAC else pytest.mark.slow
                 yield pytest.param(cls, name, marks=marks, id=f"{cls.__name__}-{name}")
 
@@ -176,6 +176,12 @@ def test_an_agents_argument_is_applied_or_refused_by_name(cls, name, baselines):
         assert name in str(error)
     else:
         assert not torch.equal(changed.weights, unchanged)
+
+
+def test_a_resumed_run_may_compute_activations_again():
+    go(DQN(hidden=[8]))
+    agent = go(DQN.load_from_checkpoint("a.ckpt", activation_checkpointing=True), "a.ckpt").agent
+    assert "forward" in vars(agent.actor.network.body)
 
 
 @pytest.mark.slow

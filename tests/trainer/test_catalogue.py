@@ -81,7 +81,7 @@ REFUSED_CALLBACKS = {
 }
 SHARDING = [name for name in SHIPPED if re.match("fsdp|deepspeed", name)]
 LOW = ["16-true", "bf16-true", "transformer-engine", "transformer-engine-float16"]
-SHARDING_CLASSES = ["FSDPStrategy", "DeepSpeedStrategy", "ModelParallelStrategy"]
+SHARDING_CLASSES = ["FSDPStrategy", "DeepSpeedStrategy"]
 REFUSED = [*SHARDING, *SHARDING_CLASSES, *LOW, "Tuner.lr_find", "Tuner.scale_batch_size"]
 
 
@@ -111,12 +111,12 @@ def test_the_command_refuses_sharding(name, capsys):
 
 @checks(*SHARDING_CLASSES)
 def test_a_sharding_class_is_refused(name):
-    # Two of them need a GPU or a package to be made, so a plain strategy takes on the class.
+    # They need a GPU or a package to be made, so a plain strategy takes on the class.
     fitted = trainer(strategy="ddp")
     fitted.strategy.__class__ = type(name, (getattr(strategies, name),), {"precision_plugin": Precision()})
     agent = PPO()
     agent.trainer = fitted
-    with pytest.raises(RLError, match=rf"{name} shards.*Use ddp"):
+    with pytest.raises(RLError, match=rf"{name} takes over.*Use ddp.*fsdp2"):
         agent.configure_callbacks()
 
 
@@ -447,6 +447,7 @@ def test_one_device(name):
     assert_same(run(strategy=strategy)[0], run()[0])
 
 
+CHECKED.add("ModelParallelStrategy")  # By tests/integration/distributed/test_sharded.py.
 DDP = [*sorted(name for name in SHIPPED if name.startswith("ddp")), "DDPStrategy"]
 FROM_A_PARENT = [name for name in DDP if re.match("ddp_(fork|notebook|spawn)", name)]
 

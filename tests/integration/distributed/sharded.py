@@ -91,7 +91,8 @@ class Hooked(SAC):
         (2 * loss).backward()
 
     def on_before_optimizer_step(self, optimizer):
-        self.log("norm", float(whole(grad_norm(self, 2)["grad_2.0_norm_total"])))
+        gradients = [p.grad for p in self.parameters() if p.grad is not None]
+        self.log("norm", whole(nn.utils.get_total_norm(gradients)))
 
     def configure_gradient_clipping(self, optimizer, *_):
         self.clip_gradients(optimizer, 0.2, "norm")
@@ -226,9 +227,11 @@ def takes_over():
 
 
 def whole_run():
-    """The default callbacks, workers and episodes of unequal lengths, then a test of the best weights."""
+    """The default callbacks, workers and episodes of unequal lengths, then a test."""
     agent = PPO(hidden=[300, 300], lr=1e-3, extensions=["RND"])
-    data = data_for("CartPole-v1", 768, num_envs=2, workers=1, val_episodes=3, frames_per_epoch=256, **ROLLOUT)
+    data = data_for(
+        "CartPole-v1", 768, num_envs=2, workers=1, val_episodes=3, frames_per_epoch=256, **ROLLOUT
+    )
     fitted = trainer(**sharded(), callbacks=default_callbacks("run")[:2])
     fitted.fit(agent, data)
     assert (os.path.isdir("run/last.ckpt"), os.path.isfile("run/best.ckpt")) == (True, True)
@@ -239,7 +242,7 @@ def whole_run():
     assert result == trainer(**ddp()).test(best, data, verbose=False)[0]
     observations = torch.randn(20, 4)
     assert torch.equal(agent(observations).cpu(), best(observations))
-    with pytest.raises(RLError, match="predict calls a sharded Linear"):
+    with pytest.raises(RLError, match="predict calls a sharded network"):
         agent.predict(observations)
     fresh = PPO(hidden=[300, 300], extensions=["RND"])
     trainer(**sharded()).validate(fresh, data, ckpt_path="run/last.ckpt", verbose=False)
@@ -290,6 +293,12 @@ def refusals():
         def on_train_batch_end(self, trainer, agent, *_):
             agent.actor.network.body[1] = nn.PReLU()
 
+    class Norms(L.Callback):
+        def on_before_optimizer_step(self, trainer, agent, optimizer):
+            grad_norm(agent, 2)
+
+    refused("cannot do on sharded tensors", DQN(**SMALL), [Norms()])
+    refused("cannot do on sharded tensors", DQN(**SMALL, optimizer="Adafactor"))
     refused("compile needs whole networks", DQN(compile=True))
     refused("gradient_backend needs whole", DQN(gradient_backend="StrategyBackend"))
     refused("WeightAveraging needs whole", DQN(), [WeightAveraging()])
@@ -305,7 +314,7 @@ def refusals():
     refused("a ModuleList is not", units(lambda self: {self.actor.network.encoder.parts: None}))
     refused("target follows a part of a unit", units(lambda self: {self.actor: None}))
     refused("reads a sharded weight without calling", DQN(network=Reader))
-    refused("The criterion .*q calls a sharded Linear", DQN(**SMALL, extensions=[Judge()]))
+    refused("The criterion .*q calls a sharded network", DQN(**SMALL, extensions=[Judge()]))
     refused("layers of a sharded policy cannot be replaced", DQN(**SMALL), [Replace()])
     fit(agent := DQN(**SMALL), "CartPole-v1", 48, None, sharded(), **REPLAY)
     with pytest.raises(RLError, match="an earlier Trainer has sharded this agent"):
@@ -316,12 +325,14 @@ def mixed():
     same_as_ddp("SAC", with_trainer=lambda: {"precision": "bf16-mixed"}, atol=1e-3)
 
 
+#: Their networks and objectives are of the same kinds as others'.
+ALIKE = ("TQC", "DroQ", "SimBa", "FastTD3", "QR-DQN", "TD3BC")
 RESET = {"class": "PeriodicReset", "every": 8}
-CASES = {name: partial(same_as_ddp, name) for name in AGENTS}
+CASES = {name: partial(same_as_ddp, name) for name in AGENTS if name not in ALIKE}
 CASES |= {f"team-{name}": partial(team, name) for name in ("ranks", "ranks-replay", "self-play", "sac")}
 CASES |= {
     "Adam": partial(same_as_ddp, "TD3", {"optimizer": "AdamW", "lr": 1e-3}),
-    "Adafactor": partial(resume, "DQN", {"optimizer": "Adafactor"}),
+    "RMSprop": partial(resume, "DQN", {"optimizer": "RMSprop"}),
     "GRU": partial(same_as_ddp, "DQN", {"memory": "GRU", "sequence_length": 4, "burn_in": 2}),
     "Attention": partial(same_as_ddp, "PPO", {"memory": "Attention", "sequence_length": 4}),
     "extensions": partial(same_as_ddp, "SAC", {"extensions": ["RND", "CorrelatedNoise", RESET]}),

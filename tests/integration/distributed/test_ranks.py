@@ -9,9 +9,8 @@ import sys
 
 import pytest
 import torch
-from lightning.pytorch.strategies import ModelParallelStrategy
 
-from lightning_rl import DQN, SAC, RLError
+from lightning_rl import DQN, SAC
 from tests.helpers import AGENTS, REPLAY, SMALL, fit, mostly_slow, rows
 from tests.integration.distributed.job import QUICK
 
@@ -225,8 +224,3 @@ def test_a_dead_rank_ends_the_job():
     (updates,) = results("struck")
     assert updates > 0
     assert not results("never")
-
-
-def test_a_sharding_strategy_is_refused():
-    with pytest.raises(RLError, match=r"ModelParallelStrategy shards.*Use ddp"):
-        fit(DQN(), "CartPole-v1", 200, None, {"strategy": ModelParallelStrategy()})
