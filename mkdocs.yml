@@ -47,6 +47,7 @@ nav:
   - Scale, resume and deploy:
       - collection.md
       - distributed.md
+      - large-models.md
       - checkpoints.md
       - tools.md
   - Write your own:

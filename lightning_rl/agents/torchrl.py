@@ -2,13 +2,15 @@
 
 import dataclasses
 import warnings
-from typing import Any
+from typing import Any, NoReturn
 
 from tensordict import TensorDict
 from tensordict.nn import InteractionType, set_interaction_type
 from torch import Tensor, nn
 
-from lightning_rl import EnvSpec, Loss, Networks, Objective, RLModule, Step, require
+from lightning_rl import ConfigError, EnvSpec, Loss, Networks, Objective, RLModule, Step, require
+
+_SWAPS = "lets TorchRL swap weights in and out of its networks"
 
 
 @dataclasses.dataclass
@@ -73,6 +75,7 @@ class TorchRLModule(RLModule):
 
     def __init__(self, **kwargs: Any) -> None:
         super().__init__(**kwargs)
+        self.refuse("activation_checkpointing", why=_SWAPS)
         shaping = {"hidden", "activation", "network", "critic_network", "critic_keys"}
         if not (kwargs.get("share_encoder") or kwargs.get("memory")):
             shaping |= {"encoders", "actor_keys"}
@@ -105,6 +108,9 @@ class TorchRLModule(RLModule):
 
     def objectives(self) -> list[Objective]:
         return [Objective("torchrl", self.loss, [self.loss_module])]
+
+    def configure_sharding(self) -> NoReturn:
+        raise ConfigError(f"Sharding does not apply to {type(self).__name__}, which {_SWAPS}. Use ddp.")
 
     def followers(self) -> list[Any]:
         return [_Updater(self._parts.updater)] if self._parts.updater else []

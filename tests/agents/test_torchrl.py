@@ -9,7 +9,7 @@ from torchrl.objectives import IQLLoss
 from torchrl.objectives.value import functional
 
 from examples.torchrl_losses import TorchRLPPO, TorchRLSAC
-from lightning_rl import DQN, gae
+from lightning_rl import DQN, RLError, gae
 from lightning_rl.losses.distributional import quantile_huber
 from lightning_rl.losses.offline import expectile_error
 from tests import toys
@@ -67,3 +67,10 @@ def test_expectiles_gae_and_lambda_returns_equal_torchrls():
     assert torch.allclose(ours, theirs, atol=1e-5)
     returns = functional.td_lambda_return_estimate(0.9, 0.6, following, reward, done, terminated)
     assert torch.allclose(value + ours, returns, atol=1e-5)
+
+
+def test_what_needs_weights_to_stay_in_their_networks_is_refused():
+    with pytest.raises(RLError, match="activation_checkpointing does not apply to TorchRLSAC"):
+        TorchRLSAC(activation_checkpointing=True)
+    with pytest.raises(RLError, match="Sharding does not apply to TorchRLSAC"):
+        TorchRLSAC().configure_sharding()

@@ -244,7 +244,7 @@ def whole_run():
     assert torch.equal(agent(observations).cpu(), best(observations))
     with pytest.raises(RLError, match="predict calls a sharded network"):
         agent.predict(observations)
-    fresh = PPO(hidden=[300, 300], extensions=["RND"])
+    fresh = PPO(hidden=[300, 300], lr=1e-3, extensions=["RND"])
     trainer(**sharded()).validate(fresh, data, ckpt_path="run/last.ckpt", verbose=False)
     assert_same(state(fresh), state(PPO.load_from_checkpoint("run/last.ckpt")))
 
@@ -291,7 +291,7 @@ def refusals():
 
     class Replace(L.Callback):
         def on_train_batch_end(self, trainer, agent, *_):
-            agent.actor.network.body[1] = nn.PReLU()
+            agent.actor.network.body[0] = nn.Linear(4, 16)
 
     class Norms(L.Callback):
         def on_before_optimizer_step(self, trainer, agent, optimizer):
