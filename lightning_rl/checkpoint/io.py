@@ -112,7 +112,7 @@ def _replacing(path: str | os.PathLike[str], **storage_options: Any) -> Iterator
     """A neighbouring file to write, which is renamed over `path` unless something is raised."""
     fs, target = fsspec.url_to_fs(os.fspath(path), **storage_options)
     is_local = isinstance(fs, LocalFileSystem)
-    if is_local and os.path.isdir(target):
+    if is_local and os.path.isdir(target) and not os.path.islink(target):
         raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR))
     # One fixed name, so that the next write clears away what a killed one left.
     partial = f"{target}.partial"
@@ -152,6 +152,7 @@ def write(checkpoint: Checkpoint, path: str | os.PathLike[str], **storage_option
         if _is_folder(path):
             _commit(checkpoint, os.fspath(path), "")
         else:
+            _discard(f"{path}.partial")
             with _replacing(path, **storage_options) as file:
                 torch.save(checkpoint, file)
 
@@ -169,6 +170,8 @@ def write_sharded(checkpoint: Checkpoint, path: str, ranks: Ranks) -> None:
     """
     path, is_first = fsspec.url_to_fs(path)[1], ranks.rank == 0
     with _writing(path), lock(path) if is_first else contextlib.nullcontext():
+        if is_first:
+            _discard(f"{path}.partial")
         own = (uuid.uuid4().int % 2**62, _is_folder(path))
         number, existed = (values[0] for values in ranks.exchange(*own))
         target, name = path if existed else f"{path}.partial", f"{_SHARDS}{number:016x}"
@@ -183,7 +186,14 @@ def write_sharded(checkpoint: Checkpoint, path: str, ranks: Ranks) -> None:
 
 
 def _is_folder(path: str | os.PathLike[str]) -> bool:
-    return os.path.isfile(os.path.join(path, _INDEX))
+    # A link is replaced, as one to a file is, and not the checkpoint that it leads to.
+    return os.path.isfile(os.path.join(path, _INDEX)) and not os.path.islink(path)
+
+
+def _discard(partial: str) -> None:
+    """Delete what a killed write has left, which may be a file or a folder."""
+    if os.path.lexists(partial):
+        (shutil.rmtree if os.path.isdir(partial) else os.remove)(partial)
 
 
 def _commit(checkpoint: Checkpoint, path: str, shards: str) -> None:

@@ -43,7 +43,7 @@ class Player:
     def __init__(self, argument: str, given: Any) -> None:
         self.argument = argument
         if isinstance(given, os.PathLike) or (isinstance(given, str) and given.endswith(".ckpt")):
-            if not os.path.isfile(given):  # Another checkpoint may have named it, so it is never a URL.
+            if not os.path.exists(given):  # Another checkpoint may have named it, so it is never a URL.
                 raise ConfigError(f"{argument}: there is no file {given}.")
             try:
                 given = lightning_rl.RLModule.load_from_checkpoint(given)

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -56,8 +56,11 @@ class _Whole:
         self.module = module
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        forward = functools.partial(type(self.module).forward, self.module, **kwargs)
-        return _checkpointed([self.module], forward, *args)
+        def forward(named: dict[str, Any], *given: Any) -> Any:
+            return type(self.module).forward(self.module, *given, **named)
+
+        # Torch finds the devices whose generators it must restore among the positional arguments.
+        return _checkpointed([self.module], forward, kwargs, *args)
 
 
 def _plain(module: nn.Module, x: Tensor) -> tuple[list[nn.Module], Tensor]:
@@ -96,25 +99,23 @@ def _run(layers: Sequence[nn.Module], x: Tensor) -> Tensor:
 def _checkpointed(parts: Sequence[nn.Module], forward: Callable[..., Any], *args: Any) -> Any:
     if not torch.is_grad_enabled():
         return forward(*args)
-    layers = [layer for part in parts for layer in part.modules()]
-    again = _as_then(
-        {layer: layer.training for layer in layers},
-        {
-            (layer, name): buffer.clone()
-            for layer in layers
-            for name, buffer in layer.named_buffers(recurse=False)
-            if layer.training
-        },
-    )
-    contexts = (contextlib.nullcontext(), again)
+    contexts = (contextlib.nullcontext(), _AsNow([layer for part in parts for layer in part.modules()]))
     return checkpoint(forward, *args, use_reentrant=False, context_fn=lambda: contexts)
 
 
-@contextlib.contextmanager
-def _as_then(modes: dict[nn.Module, bool], buffers: dict[tuple[nn.Module, str], Tensor]) -> Iterator[None]:
-    """The second pass gets the modes and running statistics of the first, and moves only copies of them."""
-    with contextlib.ExitStack() as undo:
-        for (layer, name), value in ({(m, "training"): mode for m, mode in modes.items()} | buffers).items():
-            undo.callback(setattr, layer, name, getattr(layer, name))
-            setattr(layer, name, value)
-        yield
+class _AsNow:
+    """A context with the layers' present modes and running statistics, in which only copies of those move."""
+
+    def __init__(self, layers: Sequence[nn.Module]) -> None:
+        self._values: dict[tuple[nn.Module, str], Any] = {(m, "training"): m.training for m in layers}
+        for layer in (layer for layer in layers if layer.training):
+            self._values |= {(layer, name): own.clone() for name, own in layer.named_buffers(recurse=False)}
+
+    def __enter__(self) -> None:
+        self._later = {place: getattr(*place) for place in self._values}
+        for place, value in self._values.items():
+            setattr(*place, value.clone() if isinstance(value, Tensor) else value)
+
+    def __exit__(self, *_: object) -> None:
+        for place, value in self._later.items():
+            setattr(*place, value)

@@ -11,7 +11,8 @@ from lightning_rl.trainer.agent import AgentInternals
 from lightning_rl.trainer.data import DataInternals
 
 _FULL = ("can't allocate memory", "not enough memory", "out of memory")
-_NOT_ON_SHARDS = ("Sharding propagation failed", "its data is not allocated yet")
+_NOT_ON_SHARDS = ("Sharding propagation failed", "its data is not allocated yet", "storage of size 0")
+_WITHOUT_COMPILE = ", without compile"
 
 
 class OutOfMemory(RunError, torch.OutOfMemoryError):
@@ -29,8 +30,8 @@ def explain(error: Exception, agent: AgentInternals, data: DataInternals, *, is_
         ) from error
     if agent.sharding and any(words in str(error) for words in _NOT_ON_SHARDS):
         raise ConfigError(
-            "An optimizer or a hook does what torch cannot do on sharded tensors, as Adafactor and "
-            "Lightning's grad_norm do. Use Adam or SGD, call full_tensor() on a gradient first, or ddp."
+            "Some code does what torch cannot do on sharded tensors, such as Adafactor, Lightning's "
+            "grad_norm or a gradient penalty. Leave those networks out in configure_sharding, or use ddp."
         ) from error
     if isinstance(error, MemoryError) or any(words in str(error) for words in _FULL):
         options = {"weights and optimizer state": _for_weights(agent)}
@@ -61,7 +62,7 @@ def _for_activations(agent: AgentInternals, data: DataInternals) -> Iterator[str
         below = min(size or data.settings.batch_size, data.settings.batch_size)
         yield f"set the data's microbatch_size below {below}, which changes no gradient"
     if not agent.recomputes:
-        yield "set the agent's activation_checkpointing"
+        yield f"set the agent's activation_checkpointing{_WITHOUT_COMPILE if agent.compiled else ''}"
     if agent.module.trainer.precision in ("32-true", "64-true"):
         yield "use precision bf16-mixed"
 
@@ -69,7 +70,8 @@ def _for_activations(agent: AgentInternals, data: DataInternals) -> Iterator[str
 def _for_weights(agent: AgentInternals) -> Iterator[str]:
     trainer: Any = agent.module.trainer
     is_sharded = hasattr(type(trainer.strategy), "device_mesh")
-    yield "use more devices" if is_sharded else "shard them over several devices (--trainer.strategy fsdp2)"
+    flag = f"--trainer.strategy fsdp2{_WITHOUT_COMPILE if agent.compiled else ''}"
+    yield "use more devices" if is_sharded else f"shard them over several devices ({flag})"
     if trainer.precision != "bf16-true":
         yield "freeze large parts, and use precision bf16-true"
 

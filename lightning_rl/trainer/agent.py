@@ -342,9 +342,9 @@ class AgentInternals:
 
     def inference(self) -> Inference:
         """What acts on raw observations with this agent's own policy."""
-        spec = self.spec
-        owner = nn.ModuleList([self.module, self.acting]) if self.sharding else self.module
-        return Inference(self.acting, spec, self.agent.lr.value, self._estimates, owner)
+        spec, policy = self.spec, self.acting
+        owner = nn.ModuleList([self.module, policy]) if self.sharding else self.module
+        return Inference(policy, spec, self.agent.lr.value, self._estimates, owner)
 
     def playing(self, observations: Observation, player: PlayerName) -> tuple[Inference, Observation]:
         """Who acts on a batch of raw observations, and those as it takes them."""

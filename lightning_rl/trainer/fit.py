@@ -102,6 +102,11 @@ class Fit:
             agent.assign(spec=dataclasses.replace(agent.spec, text_columns={}))
         self._epochs.release_averaging()
         checkpoint, self._checkpoint = self._checkpoint, None
+        if checkpoint:  # First, since a folder of shards is still being read, and may be set aside.
+            if agent.group and checkpoint["optimizer_states"]:
+                agent.group.check_resume(checkpoint[SECTION]["agent"]["settings"])
+            self.optimization.align(checkpoint, self._saved and self._saved["optimization"])
+            self._epochs.estimate(checkpoint["epoch"] + 1, frames)  # Lightning refuses any lower.
         parent = checkpoint[SECTION]["session"] if checkpoint else None
         # Weights alone do not replace the whole run of the same frame.
         sessions.lock_checkpoints(trainer, data.resources, parent, frames if self._saved else frames - 1)
@@ -109,11 +114,6 @@ class Fit:
         if variables := ", ".join(credentials.variables(given)):
             rank_zero_info(f"Credentials are not stored. To resume or test from a file, set {variables}.")
         self.session = sessions.Session(trainer, parent, frames)
-        if checkpoint:
-            if agent.group and checkpoint["optimizer_states"]:
-                agent.group.check_resume(checkpoint[SECTION]["agent"]["settings"])
-            self.optimization.align(checkpoint, self._saved and self._saved["optimization"])
-            self._epochs.estimate(checkpoint["epoch"] + 1, frames)  # Lightning refuses any lower.
 
     def _begin(self, lightnings_start: Callable[[], None]) -> None:
         # The callbacks' `on_train_start` comes before ours, and may call the envs.

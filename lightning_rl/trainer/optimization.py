@@ -62,6 +62,8 @@ class Optimization:
             states[index] = optimizer_state.align(
                 self._module, optimizer, configured, state, before, scheduled=scheduled
             )
+            if self._agent.sharding:
+                states[index]["state"] = optimizer_state.sharded_for(optimizer, states[index]["state"])
 
     def _outline_by_order(self, optimizer: Optimizer, state: StateDict) -> dict[str, Any]:
         outline, names = (

@@ -23,6 +23,7 @@ from lightning_rl.update.sharded import Root
 from lightning_rl.update.tensor_parallel import parallelize
 
 Units: TypeAlias = Mapping[nn.Module, Mapping[str, ParallelStyle] | None]
+_PLAIN = (int, float, str, Tensor, type(None))
 
 
 class Sharding:
@@ -59,10 +60,14 @@ class Sharding:
         self._units = _completed(agent, units, mesh["tensor_parallel"].size())
         sharded = _held_by_one(agent, self._units)
         self._copies = {policy: _without(sharded, policy, share_modules=True) for policy in policies}
+        twins = (zip(own.modules(), other.modules(), strict=True) for own, other in self._copies.items())
+        self._modules = [(own, other) for pairs in twins for own, other in pairs if own is not other]
         self.outline = _without(sharded, agent, share_modules=False) if keep_outline else None
+        _take_attributes_of_rank_0(agent, device)
         first = {name: (tensor.detach(), tensor.requires_grad) for name, tensor in _tensors(agent).items()}
-        for parameter in (kept := {*agent.parameters()} - sharded):
-            parameter.data = torch.empty_like(parameter, device=device)  # It may have been hollow.
+        kept = {*agent.parameters()} - sharded
+        for tensor in (*kept, *agent.buffers()):
+            tensor.data = torch.empty_like(tensor, device=device)  # It may have been hollow.
         del sharded
         self.root = self._shard(mesh, kept)
         for module in (agent, *self._copies.values()):
@@ -87,7 +92,7 @@ class Sharding:
                 options["mesh"] = mesh["data_parallel"]
             else:
                 options |= {"mesh": everyone, "shard_placement_fn": functools.partial(_cut, everyone.size())}
-            unit.register_forward_hook(_without_views)
+            unit.register_forward_hook(_seen_by_fsdp)
             fully_shard(unit, **options)
         fully_shard(root := Root(list(self._units)), mesh=everyone, ignored_params=kept)
         return root
@@ -96,6 +101,12 @@ class Sharding:
         """The whole copy of a policy. Any rank may call this by itself."""
         if not self._is_gathered:
             raise RunError("A sharded agent cannot act during an update. Do it in a hook of the batch.")
+        if self._marks != self._present_marks():
+            raise RunError(
+                "A sharded agent's weights have been edited, and it can act on them only once the next batch "
+                "or evaluation has begun. Act before the edit, or save a checkpoint and load that."
+            )
+        self._follow_attributes()
         return self._copies[policy]
 
     def release(self) -> None:
@@ -111,15 +122,26 @@ class Sharding:
         with torch.inference_mode(False), torch.no_grad():
             for own, copied in self._pairs():
                 copied.data = shards.whole(own) if shards.is_sharded(own) else own.detach()
-        self._versions, self._is_gathered = self._present_versions(), True
+        self._marks, self._is_gathered = self._present_marks(), True
+        self._follow_attributes()
 
     def refresh(self) -> None:
         """`gather`, if the user's code has changed any weights in place."""
-        if self.most(not self._is_gathered or self._versions != self._present_versions()):
+        if self.most(not self._is_gathered or self._marks != self._present_marks()):
             self.gather()
+        self._follow_attributes()
 
-    def _present_versions(self) -> list[int]:
-        return [private_torch.version(own) for own, _ in self._pairs()]
+    def _present_marks(self) -> list[object]:
+        """An edit through `.data` leaves the version alone, so the sums count too."""
+        own = [tensor for tensor, _ in self._pairs() if shards.is_sharded(tensor)]
+        sums = torch.stack([shards.local(tensor).sum().float() for tensor in own] or [torch.zeros(())])
+        return [*map(private_torch.version, own), *sums.view(torch.int32).tolist()]
+
+    def _follow_attributes(self) -> None:
+        """Pass on what a callback has set on the modules that the copies do not share."""
+        for own, copied in self._modules:
+            plain = {name: value for name, value in vars(own).items() if isinstance(value, _PLAIN)}
+            vars(copied).update(plain, training=copied.training)
 
     def _pairs(self) -> Iterator[tuple[Tensor, Tensor]]:
         for policy, copied in self._copies.items():
@@ -152,6 +174,14 @@ class Sharding:
 
 def _tensors(module: nn.Module) -> dict[str, Tensor]:
     return dict(module.named_parameters()) | dict(module.named_buffers())
+
+
+def _take_attributes_of_rank_0(agent: nn.Module, device: torch.device) -> None:
+    """A tensor that is neither parameter nor buffer may also have been made from hollow weights."""
+    for module in agent.modules():
+        for tensor in (value for value in vars(module).values() if type(value) is Tensor):
+            dist.broadcast(value := tensor.detach().to(device, copy=True).contiguous(), 0)
+            tensor.data = value.to(tensor.device)
 
 
 def _completed(agent: nn.Module, units: Units, tensor_parallel_size: int) -> dict[nn.Module, Any]:
@@ -210,8 +240,13 @@ def _cut(ranks: int, parameter: nn.Parameter) -> Shard:
     return Shard(next(even, 0) if len(parameter) < 4 * ranks else 0)
 
 
-def _without_views(_: nn.Module, __: object, output: Any) -> Any:
-    """If the next layer changed a view in place, FSDP would miss its gradient."""
+def _seen_by_fsdp(unit: nn.Module, _: object, output: Any) -> Any:
+    """FSDP would miss the gradient of a tensor within an object, or of a view that is changed in place."""
+    if not any(isinstance(leaf, Tensor) for leaf in private_torch.tree_leaves(output)):
+        raise ConfigError(
+            f"configure_sharding: a unit must return tensors, and {type(unit).__name__.removeprefix('FSDP')} "
+            f"returns a {type(output).__name__}. Choose the network within it, such as actor.network."
+        )
 
     def own(x: Any) -> Any:
         return x.clone() if isinstance(x, Tensor) and x.requires_grad and private_torch.is_view(x) else x

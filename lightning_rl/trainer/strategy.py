@@ -7,7 +7,6 @@ from typing import Any
 from lightning.pytorch import Trainer
 from lightning.pytorch.strategies import ModelParallelStrategy, Strategy
 from torch import Tensor
-from torch.optim import Optimizer
 
 from lightning_rl.checkpoint import folder, io
 from lightning_rl.core import shards
@@ -16,7 +15,6 @@ from lightning_rl.trainer import private_lightning
 from lightning_rl.trainer.adjustments import AtomicCheckpointIO
 from lightning_rl.trainer.agent import agent_internals
 from lightning_rl.trainer.data import data_internals
-from lightning_rl.update.matching import parameters_of
 
 
 class ShardingStrategy(ModelParallelStrategy):
@@ -33,9 +31,14 @@ class ShardingStrategy(ModelParallelStrategy):
     def setup(self, trainer: Trainer) -> None:
         self._shard()
         super().setup(trainer)
-        for group in (group for optimizer in self.optimizers for group in optimizer.param_groups):
-            if group.get("foreach", False) is None:  # On a GPU it would join sharded and whole tensors.
-                group["foreach"] = False
+        self._step_one_by_one()
+
+    def _step_one_by_one(self) -> None:
+        """On a GPU, an optimizer would join sharded and whole tensors in one call."""
+        for optimizer in self.optimizers:
+            for group in (optimizer.defaults, *optimizer.param_groups):
+                if group.get("foreach", False) is None:
+                    group["foreach"] = False
 
     def _shard(self) -> None:
         module: Any = self.lightning_module
@@ -71,15 +74,8 @@ class ShardingStrategy(ModelParallelStrategy):
         Strategy.load_model_state_dict(self, checkpoint, strict)
 
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
-        states = map(_placed, self.optimizers, checkpoint["optimizer_states"])
-        Strategy.load_optimizer_state_dict(self, {"optimizer_states": states})
-
-
-def _placed(optimizer: Optimizer, saved: Mapping[str, Any]) -> dict[str, Any]:
-    parameters = parameters_of(optimizer)
-    # A name begins with the index of its parameter.
-    state = folder.placed(saved["state"], lambda name: parameters[int(name.partition(".")[0])], copy=True)
-    return {**saved, "state": state}
+        Strategy.load_optimizer_state_dict(self, checkpoint)
+        self._step_one_by_one()
 
 
 def adopt(strategy: Strategy) -> None:

@@ -1,9 +1,11 @@
 """The gradient of a minibatch, from one pass over each of its pieces."""
 
 import dataclasses
+import random
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple, Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -101,12 +103,21 @@ class Microbatches:
             with isolated(seed, torch.device("cpu")):
                 return dataclasses.replace(self, size=size).accumulate(few, passes).gradients
 
+        def next_numbers(run: Callable[[Fields], object]) -> list[float]:
+            with isolated(0, device := next(iter(rows.values())).device), torch.no_grad():
+                run(few)
+                torchs = (torch.rand((), device=each).item() for each in ("cpu", device))
+                return [random.random(), np.random.random(), *torchs]
+
+        draws = next_numbers(passes.forward) != next_numbers(len)
         first = gradients(count, 0)
         noise, difference = (
             backend.norm(list(map(Tensor.sub_, gradients(size, 1), first))) for size in (count, count // 2)
         )
         allowed = _TOLERANCE * backend.norm(first) + 1e-6
-        is_random, differs = backend.ranks.exchange(int(noise > allowed / 100), int(difference > allowed))
+        is_random, differs = backend.ranks.exchange(
+            int(draws or noise > allowed / 100), int(difference > allowed)
+        )
         if any(differs) and not any(is_random):
             raise ConfigError(
                 f"microbatch_size: the loss of {objective!r} is no mean over independent rows, so its pieces "

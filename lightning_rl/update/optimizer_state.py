@@ -8,9 +8,11 @@ import numpy as np
 from torch import nn
 from torch.optim import Optimizer
 
+from lightning_rl.checkpoint import folder
 from lightning_rl.checkpoint.format import pack
 from lightning_rl.core.aliases import StateDict
 from lightning_rl.errors import ConfigError
+from lightning_rl.update.matching import parameters_of
 
 #: In a parameter group that follows one of the agent's schedules: the last `lr` that it was given.
 FOLLOWED = "scheduled_lr"
@@ -79,6 +81,13 @@ def align(
     names = enumerate(outline(agent, optimizer, configured)["parameters"])
     state = {index: moments[name] for index, name in names if name in moments}
     return optimizer.state_dict() | {"state": state}
+
+
+def sharded_for(optimizer: Optimizer, state: StateDict) -> StateDict:
+    """This rank's shards of the `state` of a state dictionary that fits the optimizer, read into memory."""
+    parameters = parameters_of(optimizer)
+    # A name begins with the index of its parameter.
+    return folder.placed(state, lambda name: parameters[int(name.partition(".")[0])], copy=True)
 
 
 def _unchanged(values: dict[str, Any], old: dict[str, Any], new: dict[str, Any], scheduled: bool) -> Any:

@@ -1,5 +1,6 @@
 """Tensor parallelism among ranks that each have rows of their own."""
 
+import fnmatch
 import zlib
 from collections.abc import Mapping
 from typing import Any
@@ -17,12 +18,13 @@ from lightning_rl.errors import ConfigError, RunError, suggestion
 def parallelize(unit: nn.Module, plan: Mapping[str, ParallelStyle], mesh: DeviceMesh, ranks: Ranks) -> None:
     """Apply a plan, which expects equal inputs on all ranks of `mesh`: so the unit gets all of their rows."""
     layers, kind = dict(unit.named_modules()), type(unit).__name__
-    if unknown := next((name for name in plan if name not in layers), None):
+    if unknown := next((name for name in plan if not fnmatch.filter(layers, name)), None):
         raise ConfigError(
             f"configure_sharding: {kind} has no layer {unknown!r}.{suggestion(unknown, layers)}"
         )
     for name, layer in layers.items():
-        if (isinstance(layer, nn.Dropout) and layer.p) or hasattr(layer, "explores"):
+        drops = layer.p if isinstance(layer, nn.Dropout) else getattr(layer, "dropout", 0)
+        if (isinstance(drops, float) and drops > 0) or hasattr(layer, "explores"):
             raise ConfigError(
                 f"configure_sharding: layer {name} of {kind} is random, and the ranks of a tensor-parallel "
                 "unit must compute alike. Choose a unit without it."

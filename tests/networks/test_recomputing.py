@@ -74,3 +74,14 @@ def test_it_is_refused_where_it_could_do_nothing():
         trained(DQN(network=nn.Linear, activation_checkpointing=True))
     with pytest.raises(ConfigError, match="activation_checkpointing would have no effect with compile"):
         DQN(activation_checkpointing=True, compile=True)
+
+
+def test_a_gradient_penalty_is_the_same():
+    def gradients(network):
+        (slope,) = torch.autograd.grad(network(x).square().sum(), x, create_graph=True)
+        return torch.autograd.grad(slope.square().sum(), list(network.parameters()))
+
+    x = torch.randn(8, 4, requires_grad=True)
+    recompute(changed := copy.deepcopy(plain := MLP(4, 1, [8] * 4, "Tanh", batch_renorm=True)))
+    torch.testing.assert_close(gradients(changed), gradients(plain))
+    assert_same(changed, plain)

@@ -86,8 +86,7 @@ def test_a_statistic_of_random_values_is_of_those_that_the_loss_then_draws():
             noise = standardize(torch.randn(len(batch)), None)
             if torch.is_grad_enabled():
                 drawn.append(noise)
-            loss, metrics = super().loss(batch)
-            return loss, metrics
+            return super().loss(batch)
 
     drawn = []
     trained(Noisy(**SMALL), frames=44, microbatch_size=4)
@@ -117,6 +116,12 @@ def own_loss(change):
 def test_what_cannot_be_divided_is_refused(make, words):
     with pytest.raises(ConfigError, match=f"^microbatch_size: .*{words}"):
         trained(make(), microbatch_size=4)
+
+
+@pytest.mark.parametrize("choices", [2, 3, 4])
+def test_a_loss_with_few_random_choices_is_not_taken_for_one_that_cannot_be_divided(choices):
+    agent = own_loss(lambda q: (q - 5 * torch.randint(choices, ())).square().mean())
+    assert trained(agent, frames=48, microbatch_size=4).frames == 48
 
 
 def test_a_world_models_running_return_scale_is_refused():

@@ -23,7 +23,7 @@ from lightning.pytorch.utilities import grad_norm
 from torch import nn
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel
 
-from lightning_rl import DQN, PPO, SAC, Criterion, Extension, RLError, RLModule, default_callbacks
+from lightning_rl import DQN, MLP, PPO, SAC, Criterion, Extension, RLError, RLModule, default_callbacks
 from lightning_rl.core.shards import is_sharded, local, whole
 from tests.helpers import AGENTS, REPLAY, ROLLOUT, SMALL, assert_same, data_for, fit, mlp, tiny, trainer
 from tests.internals import engine_of
@@ -113,14 +113,23 @@ class Meddler(L.Callback):
         if trainer.global_step == 12:
             assert torch.equal(self.frozen, local(first.weight))
             first.requires_grad_(True)
-            with torch.no_grad():
-                last.weight.mul_(-3)
-        if trainer.is_global_zero:
+            last.weight.data.mul_(-3)
+            agent.actor.network.body.gain = 0.1
+            if is_sharded(last.weight):
+                with pytest.raises(RLError, match="weights have been edited"):
+                    agent.act(np.zeros(3, np.float32))
+        elif trainer.is_global_zero:
             agent.act(np.zeros(3, np.float32))
 
 
 def meddling():
-    same_as_ddp("SAC", with_trainer=lambda: {"callbacks": [Meddler()]})
+    class Body(MLP):
+        gain = 1.0
+
+        def forward(self, x):
+            return self.gain * super().forward(x)
+
+    same_as_ddp("SAC", {"network": Body}, with_trainer=lambda: {"callbacks": [Meddler()]})
 
 
 def frozen_and_tied():
@@ -249,6 +258,26 @@ def whole_run():
     assert_same(state(fresh), state(PPO.load_from_checkpoint("run/last.ckpt")))
 
 
+def links_and_leftovers():
+    """A save replaces a link, and not the folder that it leads to, and clears what a killed one left."""
+    if dist.get_rank() == 0:
+        pathlib.Path("step=12.ckpt.partial").touch()
+        pathlib.Path("last.ckpt.partial").mkdir()
+    saver = ModelCheckpoint(".", "{step}", every_n_train_steps=12, save_last="link")
+    _, fitted = fit(DQN(**SMALL), "CartPole-v1", 120, None, sharded() | {"callbacks": [saver]}, **REPLAY)
+    assert os.path.islink("last.ckpt")
+    fitted.save_checkpoint("last.ckpt")
+    assert [DQN.load_from_checkpoint(name).frames for name in ("step=12.ckpt", "last.ckpt")] == [96, 120]
+    assert not list(pathlib.Path().glob("*.partial"))
+    # A fixed name that is behind last.ckpt is set aside, while the run resumes from it.
+    fitted.strategy.barrier()
+    if dist.get_rank() == 0:
+        os.rename("step=12.ckpt", "fixed.ckpt")
+    savers = [ModelCheckpoint(".", "fixed", save_last=True, enable_version_counter=False)]
+    fit(DQN(**SMALL), "CartPole-v1", 120, "fixed.ckpt", sharded() | {"callbacks": savers}, **REPLAY)
+    assert os.path.isdir("earlier/0/fixed.ckpt")
+
+
 def asynchronous():
     same_as_ddp("PPO", asynchronous=True)
 
@@ -259,12 +288,18 @@ def hollow():
     class Measured(DQN):
         def build(self, networks):
             actor = super().build(networks)
+            for index in (2, 4):
+                self.register_buffer(f"first_{index}", actor.network.body[index].weight.detach().clone())
+            self.total = actor.network.body[2].weight.detach().sum()
             held = {p.data_ptr(): p.numel() for p in (*actor.parameters(), *self.target.parameters())}
             sizes.append(sum(held.values()))
             return actor
 
     sizes = []
-    beside_ddp(lambda: Measured(hidden=[256] * 5, target_every=7, **SGD), "CartPole-v1", 200, **REPLAY)
+    agent = beside_ddp(
+        lambda: Measured(hidden=[256] * 5, target_every=7, **SGD), "CartPole-v1", 200, **REPLAY
+    )
+    torch.testing.assert_close(agent.total, agent.first_2.sum().cpu())
     assert sizes[1] == sizes[0] if dist.get_rank() == 0 else sizes[1] < sizes[0] / 6
 
 
@@ -310,6 +345,7 @@ def refusals():
     )
     refused("MLP has no layer '4'", Parallel(**SMALL), tensor_parallel_size=2)
     refused("must return a dictionary", units(lambda self: [self.actor]))
+    refused("QNetwork returns a", units(lambda self: {self.actor: None, self.actor.network: None}))
     refused("gives no unit", units(lambda self: {}))
     refused("a ModuleList is not", units(lambda self: {self.actor.network.encoder.parts: None}))
     refused("target follows a part of a unit", units(lambda self: {self.actor: None}))
@@ -343,7 +379,7 @@ CASES |= {
     "resume-file": partial(resume, "SAC", save_distributed_checkpoint=False),
 }
 OWN = [hooks, meddling, frozen_and_tied, microbatches, chosen_units, tensor_parallel, whole_run, asynchronous]
-CASES |= {case.__name__: case for case in (*OWN, hollow, refusals, mixed, takes_over)}
+CASES |= {case.__name__: case for case in (*OWN, hollow, refusals, mixed, links_and_leftovers, takes_over)}
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
