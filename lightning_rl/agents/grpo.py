@@ -109,8 +109,7 @@ class GRPO(RLModule):
             valid = valid & advantages.any(1, keepdim=True).expand_as(advantages).reshape(-1, 1)
         lengths = valid.sum(1, keepdim=True).to(reward)
         # Losses are means over rows. `share` makes them means over the episodes of all ranks.
-        counts = self._of_ranks(torch.stack([lengths.sum(), lengths.sign().sum()]))
-        share = counts[:, 0].sum() / counts[:, 1].sum().clamp(min=1)
+        share = self._over_ranks(lengths.sum()) / self._over_ranks(lengths.sign().sum())
         share = share / lengths.clamp(min=1) if self.average == "episodes" else share
         chunk["valid"], chunk["share"] = valid[..., None], share.expand_as(reward)
         chunk["advantage"] = advantages.view(-1, 1).expand_as(reward)
@@ -118,20 +117,20 @@ class GRPO(RLModule):
         if self.reference and not self.frames:  # The weights may have been changed since `build`.
             for update in self.followers():
                 update()
-        # Every rank evaluates equally many rows, with its real ones first.
-        index = valid.flatten().byte().argsort(descending=True, stable=True)[: int(counts[:, 0].max())]
+        # A rank without real rows evaluates another, since sharded networks need every rank.
+        index = valid.flatten().byte().argsort(descending=True, stable=True)[: max(int(valid.sum()), 1)]
         # A single update has the weights that acted, so its own log-probabilities are the old ones.
         wanted = {"old": (self._old, chunk["updates"].max() > 1), "reference": (self._start, self.kl_coef)}
         for name, (function, is_needed) in wanted.items():
-            if is_needed and len(index):
+            if is_needed:
                 (values,) = self.in_microbatches(function, chunk.flatten(0, 1)[index])
                 column = values.new_zeros(valid.numel(), values.shape[1]).index_copy(0, index, values)
                 chunk[f"{name}_log_prob"] = column.unflatten(0, valid.shape)
         return chunk
 
-    def _of_ranks(self, values: Tensor) -> Tensor:
-        """`[size]` values as `[ranks, size]`."""
-        return torch.as_tensor(self.all_gather(values)).view(-1, len(values))
+    def _over_ranks(self, count: Tensor) -> Tensor:
+        """The mean over ranks of a scalar, kept above 0."""
+        return torch.as_tensor(self.all_gather(count)).mean().clamp(min=1e-8)
 
     def _old(self, rows: TensorDict) -> tuple[Tensor]:
         return _tokens(self.actor(self.prepare(rows, with_next=False)), rows["action"])[:1]
@@ -157,8 +156,7 @@ class GRPO(RLModule):
         elif self.average == "constant":
             scale = batch["share"] / mask.shape[1]
         else:
-            mean = whole_minibatch(tokens * weight[:, 0]).mean()
-            scale = 1 / self._of_ranks(mean[None]).mean().clamp(min=1e-8)
+            scale = 1 / self._over_ranks(whole_minibatch(tokens * weight[:, 0]).mean())
 
         log_prob = evaluate()[0]
         old, limits = batch.get("old_log_prob", log_prob.detach()), (self.clip, self.clip_high)

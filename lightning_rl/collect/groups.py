@@ -18,7 +18,7 @@ from lightning_rl.envs.layout import Row
 
 
 class GroupCollector(Collector):
-    """Gives chunks that hold one whole episode of each env, and equally many steps on every rank.
+    """Gives chunks that hold one whole episode of each env.
 
     Each run of `group_size` envs is a group, and is reset with one seed. The run's groups have consecutive
     seeds, over cycles and ranks. After its episode, an env's rows repeat its last one, and are not `valid`.
@@ -99,7 +99,7 @@ class GroupCollector(Collector):
         """The steps as `[envs, time]`."""
         envs = np.concatenate([going for going, _ in steps])
         lengths = np.bincount(envs)[:, None]
-        time = np.arange(max(self._ranks.exchange(len(steps))[0]))
+        time = np.arange(len(steps))
         starts = lengths.cumsum(0) - lengths
         index = envs.argsort(kind="stable")[starts + np.minimum(time, lengths - 1)]
         arrays = {key: np.concatenate([step[key] for _, step in steps])[index] for key in self._row}

@@ -221,7 +221,7 @@ def test_two_ranks(monkeypatch):
     monkeypatch.setenv("MASTER_ADDR", "127.0.0.1")
     python("-m", "tests.collect.groups_job")
     ranks = [json.loads(pathlib.Path(f"{rank}.json").read_text()) for rank in range(2)]
-    assert ranks[0]["calls"] == ranks[1]["calls"] and ranks[0]["weights"] == ranks[1]["weights"]
+    assert ranks[0]["weights"] == ranks[1]["weights"]
     first, second = (rank["steps"] for rank in ranks)
     assert len(first) != len(second) and len(first + second) == ranks[0]["frames"]
     assert not {*first} & {*second}

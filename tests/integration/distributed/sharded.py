@@ -228,7 +228,9 @@ def takes_over():
 def whole_run():
     """The default callbacks, workers and episodes of unequal lengths, then a test of the best weights."""
     agent = PPO(hidden=[300, 300], lr=1e-3, extensions=["RND"])
-    data = data_for("CartPole-v1", 768, num_envs=2, workers=1, val_episodes=3, frames_per_epoch=256, **ROLLOUT)
+    data = data_for(
+        "CartPole-v1", 768, num_envs=2, workers=1, val_episodes=3, frames_per_epoch=256, **ROLLOUT
+    )
     fitted = trainer(**sharded(), callbacks=default_callbacks("run")[:2])
     fitted.fit(agent, data)
     assert (os.path.isdir("run/last.ckpt"), os.path.isfile("run/best.ckpt")) == (True, True)
