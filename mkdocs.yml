@@ -41,6 +41,7 @@ nav:
       - simulators.md
       - offline.md
       - several-agents.md
+      - groups.md
       - few-frames.md
       - extensions.md
       - lightning.md

@@ -1,6 +1,7 @@
 from .agents.bc import BC as BC
 from .agents.dqn import DQN as DQN
 from .agents.dreamerv3 import DreamerV3 as DreamerV3
+from .agents.grpo import GRPO as GRPO
 from .agents.iql import IQL as IQL
 from .agents.ppo import PPO as PPO
 from .agents.pqn import PQN as PQN
@@ -47,6 +48,11 @@ from .extensions.lagrangian import Lagrangian as Lagrangian
 from .extensions.periodic_reset import PeriodicReset as PeriodicReset
 from .extensions.random_shift import RandomShift as RandomShift
 from .extensions.rnd import RND as RND
+from .losses.grpo import (
+    group_advantages as group_advantages,
+    token_kl as token_kl,
+    token_surrogate as token_surrogate,
+)
 from .losses.latent import balanced_kl as balanced_kl, mix_uniform as mix_uniform
 from .losses.minibatch import whole_minibatch as whole_minibatch
 from .losses.offline import advantage_weight as advantage_weight, expectile_error as expectile_error

@@ -26,6 +26,8 @@ def choose(
     if given.get("dataset") is not None and (given.get("env") is None or given.get("offline") is not False):
         fits = action.is_box or action.kind == "Discrete"
         return ("IQL", model | {"normalize_rewards": True}, {}) if fits else ("BC", model, {})
+    if given.get("group_size"):
+        return "GRPO", model, {}
     is_short = frames <= _FEW_FRAMES and not has_images
     needs_replay = given.get("dataset") is not None or given.get("hindsight")
     if is_bounded and (needs_replay or (is_short and (num_envs or 1) <= 16)):

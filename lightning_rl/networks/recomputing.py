@@ -23,7 +23,7 @@ def recompute(module: nn.Module, *, is_listed: bool = False) -> int:
     if "forward" in vars(module) or not any(p.requires_grad for p in module.parameters()):
         return 0
     if isinstance(module, Ensemble) and module.stacked:
-        module.forward = _InRuns(module, _stacked)
+        module.forward = _InRuns(module, _stacked)  # type: ignore[method-assign]
         return 1
     if type(module).forward in (nn.Sequential.forward, MLP.forward):
         if not any(map(_has_blocks, module.children())):

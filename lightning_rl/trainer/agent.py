@@ -318,8 +318,10 @@ class AgentInternals:
     def in_microbatches(self, function: Callable[[TensorDict], Tensors], rows: TensorDict) -> Tensors:
         """See `RLModule.in_microbatches`."""
         count = math.ceil(len(rows) / (self.microbatch_size or len(rows)))
-        results = [function(piece) for piece in (rows.chunk(count) if count > 1 else [rows])]
-        for _ in range(self.sharding.most(len(results)) - len(results) if self.sharding else 0):
+        pieces = rows.chunk(count) if count > 1 else [rows]
+        most = self.sharding.most(len(pieces)) if self.sharding else 0
+        results = [function(piece) for piece in pieces]
+        for _ in range(most - len(pieces)):
             function(rows[:1])  # Other ranks have more rows, and need this one's shards for them.
         if count == 1:
             return results[0]

@@ -6,13 +6,13 @@ from typing import cast
 from tensordict import TensorDict
 from torch import Tensor, nn
 
-from lightning_rl.core.fields import REWARD
+from lightning_rl.core.fields import REWARD, real_rows
 from lightning_rl.core.ranks import Ranks
 from lightning_rl.needs import Needs
 from lightning_rl.networks.modes import Mode
 from lightning_rl.postproc.chain import ChunkStep
 from lightning_rl.postproc.nstep import NStep
-from lightning_rl.postproc.returns import RunningReturn, real_rows
+from lightning_rl.postproc.returns import RunningReturn
 from lightning_rl.trainer.protocols import Agent
 
 

@@ -198,6 +198,10 @@ class Fit:
         self._in_cycle = False
         optimization.schedulers.after_batch()
         private_lightning.count_step(trainer)
+        # Whole episodes may take many batches' worth of frames, and frames decide how long an epoch is.
+        usual = pipeline.settings.frames_per_step(pipeline.ranks.size)
+        if (more := pipeline.frames // usual - before // usual - 1) > 0:
+            private_lightning.skip_batches(trainer, more)
         private_lightning.set_logger_step(trainer, pipeline.frames)
         interval = pipeline.settings.frames_per_log
         due = pipeline.frames // interval > before // interval

@@ -55,6 +55,17 @@ def pass_to_next_batch(trainer: Trainer) -> bool:
     return True
 
 
+def skip_batches(trainer: Trainer, count: int) -> None:
+    """Let this batch stand for `count` more within its epoch, up to the next validation or the last one."""
+    fetcher: Any = trainer.fit_loop._data_fetcher
+    progress = trainer.fit_loop.epoch_loop.batch_progress
+    left = int(trainer.num_training_batches) - progress.current.ready
+    counted = progress.total if trainer.check_val_every_n_epoch is None else progress.current
+    count = int(min(count, left, -counted.ready % (trainer.val_check_batch or 1)))
+    fetcher.fetched += count
+    progress.increment_by(count, is_last_batch=count == left)
+
+
 def saves_often(callback: object) -> bool:
     """Whether it is a `ModelCheckpoint` that counts steps, or whose interval is under a second."""
     if not isinstance(callback, ModelCheckpoint):

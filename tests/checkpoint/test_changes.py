@@ -12,7 +12,7 @@ import torch
 from gymnasium import spaces
 
 import lightning_rl as rl
-from lightning_rl import BC, DQN, IQL, PPO, PQN, SAC, TD3, TD3BC, RLDataModule, RLError, Role, Roles
+from lightning_rl import BC, DQN, GRPO, IQL, PPO, PQN, SAC, TD3, TD3BC, RLDataModule, RLError, Role, Roles
 from lightning_rl.checkpoint.arguments import parameters
 from tests import toys
 from tests.helpers import REPLAY, ROLLOUT, fit, mostly_slow, rows, weights
@@ -51,6 +51,7 @@ class Goals(gym.Env):
 def go(agent, path=None, trainer=None, **options):
     """Train to frame 64 and save, or from a checkpoint on to frame 128."""
     sizes = ROLLOUT if agent.on_policy else REPLAY | {"offline": False}
+    sizes = {"group_size": 2, "num_envs": 4, "batch_size": 16} if isinstance(agent, GRPO) else sizes
     sizes = sizes | {"env": Goals, "env_kwargs": {"continuous": isinstance(agent, (SAC, TD3, IQL))}}
     sizes |= {"frames_per_epoch": 64, "total_frames": 128 if path else 64} | options
     data, fitted = fit(agent, sizes.pop("env"), sizes.pop("total_frames"), path, trainer, **sizes)
@@ -138,14 +139,21 @@ OTHER = {
     "expectile": 0.9,
     "beta": 0.1,
     "alpha": 0.1,
+    "clip_high": 1e-5,
+    "average": "constant",
+    "leave_one_out": True,
+    "kl_coef": (1.0, {"kl_coef": 0.1}),
+    "copy_reference": True,
 }
 #: What an algorithm has no use for, with or without a checkpoint.
 UNUSED = {PPO: {"burn_in"}, PQN: {"burn_in"}, BC: {"gamma"}}
-UNUSED |= {cls: UNUSED.get(cls, set()) | {"critic_network", "critic_keys"} for cls in (DQN, PQN, BC)}
+# Here an action is one token, and returns are seldom equal.
+UNUSED[GRPO] = {"burn_in", "ratio", "drop_equal_groups"}
+UNUSED |= {cls: UNUSED.get(cls, set()) | {"critic_network", "critic_keys"} for cls in (DQN, PQN, BC, GRPO)}
 
 
 def agent_cases():
-    for cls in (PPO, SAC, DQN, TD3, PQN, BC, TD3BC, IQL):
+    for cls in (PPO, SAC, DQN, TD3, PQN, BC, TD3BC, IQL, GRPO):
         for name in sorted(parameters(cls).keys() - UNUSED.get(cls, set())):
             if name not in ("compile", "activation_checkpointing"):  # They leave the weights alike.
                 marks = () if cls is SAC else pytest.mark.slow
@@ -238,6 +246,7 @@ DATA = {
     "env_kwargs": ({"pay": 3}, {}),
     "wrappers": (["NormalizeReward"], {}),
     "num_envs": (2, {}),
+    "group_size": (2, {}),
     "vectorize": ("native", CARTPOLE | {"num_envs": 2}),
     "action_mask": ("legal", {}),
     "agent_roles": ({"a": ["b"]}, {}),
@@ -290,7 +299,7 @@ DATA = {
     "seed": (1, {}),
 }
 REFUSED = ("action_mask", "info_keys", "dataset", "columns", "held_out", "observation_space", "action_space")
-REFUSED += ("buffer",)
+REFUSED += ("buffer", "group_size")
 REFUSED += ("agent_roles", "players", "opponent", "self_play")  # This env has a single agent.
 WITH_PROCESSES = ("workers", "asynchronous", "max_lag", "worker_timeout", "worker_restarts", "roles")
 

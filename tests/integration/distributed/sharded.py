@@ -69,6 +69,17 @@ def same_as_ddp(name, options=(), **sizes):
     return beside_ddp(lambda: tiny(name, **options)[0], env, frames, **own | sizes)
 
 
+def in_float64(name):
+    """A world model's gradients magnify rounding, so it is compared where there is next to none."""
+    _, env, sizes = tiny(name)
+
+    def make():
+        agent = tiny(name, **SGD, max_grad_norm=0.3)[0]
+        return agent.build_networks(data_for(env, 200, **sizes)).double()
+
+    beside_ddp(make, env, 160, atol=1e-10, **sizes)
+
+
 def team(case):
     from tests.multiagent.combinations import CASES, IMAGE, Crowd
 
@@ -367,6 +378,7 @@ RESET = {"class": "PeriodicReset", "every": 8}
 CASES = {name: partial(same_as_ddp, name) for name in AGENTS if name not in ALIKE}
 CASES |= {f"team-{name}": partial(team, name) for name in ("ranks", "ranks-replay", "self-play", "sac")}
 CASES |= {
+    "DreamerV3": partial(in_float64, "DreamerV3"),
     "Adam": partial(same_as_ddp, "TD3", {"optimizer": "AdamW", "lr": 1e-3}),
     "RMSprop": partial(resume, "DQN", {"optimizer": "RMSprop"}),
     "GRU": partial(same_as_ddp, "DQN", {"memory": "GRU", "sequence_length": 4, "burn_in": 2}),
