@@ -81,7 +81,7 @@ class Imitation(Extension):
         before = [*self.agent.extensions][: [*self.agent.extensions].index(self)]
         if not self.env_reward and any(type(part).reward is not Extension.reward for part in before):
             raise self.refusal("would discard the rewards of the extensions before it. Put it first")
-        like = next(self.discriminator.parameters())
+        like = self.agent.lr.value
         self.expert = read_dataset(self.dataset, self.spec, like.dtype, self.columns).to(like.device)
 
     def reward(self, rows: TensorDict) -> Tensor:

@@ -2,15 +2,15 @@
 
 from torch import Tensor
 
-from lightning_rl import Cycle, Extension, Target, check_int, check_range
+from lightning_rl import Cycle, Extension, Pretrained, Target, check_int, check_range
 
 
 class PeriodicReset(Extension):
     """Now and then moves the agent's weights towards new random ones, and restarts their optimizer state.
 
     weight = keep * weight + (1 - keep) * fresh, in target networks too. Replay, normalisers, frozen
-    parameters, a learnt temperature and other extensions stay as they are. There is no reset in the
-    last `every / 2` updates of a run, which could not recover from it.
+    parameters, `Pretrained` encoders, a learnt temperature and other extensions stay as they are. There is
+    no reset in the last `every / 2` updates of a run, which could not recover from it.
 
     Args:
         every: The number of updates between resets. A reset waits for the end of its cycle.
@@ -34,6 +34,7 @@ class PeriodicReset(Extension):
         trained = {parameter for objective in agent.all_objectives() for parameter in objective.parameters()}
         for member in agent.role_agents:
             trained -= {*member.extensions.parameters(), *member.parameters(recurse=False)}
+        trained -= {p for part in agent.modules() if isinstance(part, Pretrained) for p in part.parameters()}
         drawn = agent.fresh_parameters(draw)
         fresh: dict[Tensor, Tensor] = {
             p: drawn[name].to(p) for name, p in agent.named_parameters() if p in trained

@@ -14,9 +14,11 @@ from lightning_rl.errors import ConfigError
 from lightning_rl.networks.bodies import MLP, Ensemble
 from lightning_rl.networks.distributions import Distribution, Scale
 from lightning_rl.networks.encoders import Encoder, default_encoder, leaf_name, select
+from lightning_rl.networks.frozen import note_if_frozen
 from lightning_rl.networks.heads import Head
 from lightning_rl.networks.layers import widened
 from lightning_rl.networks.memory import Trunk
+from lightning_rl.networks.pretrained import Pretrained
 from lightning_rl.specs import EnvSpec, Key, Space
 
 FEATURES: Key = ("features",)
@@ -113,7 +115,11 @@ def _taken(component: names.Component) -> Actor:
 
 @dataclasses.dataclass
 class Architecture:
-    """The user's choices about networks. `RLModule` documents each."""
+    """The user's choices about networks. `RLModule` documents each.
+
+    Attributes:
+        frozen: The frozen encoders that were made so far, each after what it was made from.
+    """
 
     actor_body: Callable[[int, int], nn.Module]
     critic_body: Callable[[int, int], nn.Module]
@@ -124,6 +130,7 @@ class Architecture:
     memory: names.Component | None
     mlp: Callable[..., nn.Module]
     actor: Actor | None
+    frozen: list[tuple[object, nn.Module]] = dataclasses.field(default_factory=list)
 
     @classmethod
     def of(
@@ -163,6 +170,7 @@ class Networks:
         spec: The env's spaces.
         trunk: What actor and critic share, if anything.
         seen: The leaves of the observation that the actor may see.
+        frozen: The user's encoders that are frozen, by leaf. All networks share them.
         has_critic: Whether `critic` has been called.
         actor_needs: What the agent needs of the user's actor, once it has taken that.
     """
@@ -171,8 +179,9 @@ class Networks:
         self.spec, self._architecture = spec, architecture
         self.actor_needs: Sequence[str] | None = None
         leaves = spec.observations
-        self._custom = {
-            key: encoder
+        self.frozen: dict[Key, nn.Module] = {}
+        self._custom: dict[Key, names.Component] = {
+            key: functools.partial(self._leaf_encoder, key, encoder)
             for name, encoder in architecture.encoders.items()
             for key in select("encoders", leaves, [name])
         }
@@ -194,6 +203,18 @@ class Networks:
             features = {FEATURES: Space("Box", (self.trunk.size,), "float32")}
             privileged = {k: leaf for k, leaf in self._critic.items() if k not in self.seen}
             self.seen, self._critic = features, features | privileged
+
+    def _leaf_encoder(self, key: Key, make: Any, space: Space) -> nn.Module:
+        """The user's encoder for a leaf: a new one, unless it has been made before and is frozen."""
+        # Several cameras can share a model too, where its name says what its weights are.
+        origin = (make.keywords if getattr(make, "func", None) is Pretrained else key, space)
+        encoder = next((made for known, made in self._architecture.frozen if known == origin), None)
+        if encoder is None:
+            if not note_if_frozen(encoder := make(space)):
+                return encoder
+            self._architecture.frozen.append((origin, encoder))
+        self.frozen[key] = encoder
+        return encoder
 
     def acting(self, outputs: int) -> Network:
         """A network on what the actor may see."""
@@ -289,7 +310,7 @@ class Networks:
         action: bool = False,
         next_observation: bool = False,
     ) -> Network:
-        """An MLP with encoders of its own, which reads rows whatever actor and critic share.
+        """An MLP with encoders of its own, unless they are frozen. It reads rows whatever the others share.
 
         Args:
             outputs: The size of its output.

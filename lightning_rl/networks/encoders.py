@@ -10,6 +10,7 @@ from lightning_rl.core import names
 from lightning_rl.core.fields import Step, observation_dtype
 from lightning_rl.errors import ConfigError, suggestion
 from lightning_rl.networks.constants import WithConstants
+from lightning_rl.networks.frozen import encode
 from lightning_rl.networks.modes import Mode
 from lightning_rl.specs import Key, Space, pick
 
@@ -230,5 +231,5 @@ class Encoder(nn.Module):
             self.size += features.shape[1]
 
     def forward(self, step: Step) -> Tensor:
-        parts = [part(pick(step, key)) for key, part in zip(self.paths, self.parts, strict=True)]
+        parts = [encode(part, pick(step, key)) for key, part in zip(self.paths, self.parts, strict=True)]
         return parts[0] if len(parts) == 1 else torch.cat(parts, -1)

@@ -1,5 +1,6 @@
 """Switching between training and evaluation mode at the rate of env steps."""
 
+import functools
 from collections.abc import Iterator
 
 from torch import Tensor, nn
@@ -14,6 +15,22 @@ def running_statistics(layer: nn.Module) -> list[Tensor]:
     if declared := tuple(getattr(layer, "running_statistics", ())):
         return [buffer for name, buffer in buffers if name in declared]
     return [buffer for name, buffer in buffers if name.endswith(("running_mean", "running_var"))]
+
+
+def keep_in_eval(module: nn.Module) -> nn.Module:
+    """Put a module in eval mode for good: `train` no longer reaches it or any of its layers."""
+    for layer in module.eval().modules():
+        vars(layer)["train"] = functools.partial(_unchanged, layer)
+    return module
+
+
+def is_kept_in_eval(layer: nn.Module) -> bool:
+    """Whether `keep_in_eval` has reached this layer."""
+    return getattr(vars(layer).get("train"), "func", None) is _unchanged
+
+
+def _unchanged(layer: nn.Module, mode: bool = True) -> nn.Module:
+    return layer
 
 
 class Mode:

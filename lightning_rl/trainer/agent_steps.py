@@ -6,9 +6,11 @@ from typing import cast
 from tensordict import TensorDict
 from torch import Tensor, nn
 
-from lightning_rl.core.fields import REWARD
+from lightning_rl.core import private_torch
+from lightning_rl.core.fields import REWARD, flatten
 from lightning_rl.core.ranks import Ranks
 from lightning_rl.needs import Needs
+from lightning_rl.networks.frozen import STORED
 from lightning_rl.networks.modes import Mode
 from lightning_rl.postproc.chain import ChunkStep
 from lightning_rl.postproc.nstep import NStep
@@ -16,8 +18,10 @@ from lightning_rl.postproc.returns import RunningReturn, real_rows
 from lightning_rl.trainer.protocols import Agent
 
 
-def agent_steps(agent: Agent, needs: Needs, ranks: Ranks) -> list[ChunkStep]:
-    """In order: observation statistics, extensions, reward statistics, and n-step rows or `annotate`."""
+def agent_steps(
+    agent: Agent, needs: Needs, store_features: ChunkStep | None, ranks: Ranks
+) -> list[ChunkStep]:
+    """In order: observation statistics, extensions, reward statistics, features, n-step or `annotate`."""
     extensions = agent.extensions
     theirs, rewards = extensions.postproc(ranks), extensions.rewards if extensions.having("reward") else None
     steps: list[ChunkStep] = []
@@ -36,6 +40,8 @@ def agent_steps(agent: Agent, needs: Needs, ranks: Ranks) -> list[ChunkStep]:
 
         # Replay keeps the env's rewards, but their scale must suit those that are learnt from.
         steps.append(RunningReturn(agent.gamma, rescale, None if needs.on_policy else rewards))
+    if store_features:
+        steps.append(store_features)
     if needs.n_step > 1:
         steps.append(NStep(needs.n_step, agent.gamma))
     return [*steps, functools.partial(_annotate, agent)] if needs.on_policy else steps
@@ -53,5 +59,13 @@ def _to_device(agent: Agent, chunk: TensorDict) -> TensorDict:
 
 
 def _annotate(agent: Agent, chunk: TensorDict) -> TensorDict:
+    chunk = _to_device(agent, chunk)
+    seen = flatten(chunk).items() if STORED in chunk else ()
+    before = [(key, value, private_torch.version(value)) for key, value in seen if "observation" in key[:2]]
     with Mode(cast(nn.Module, agent), training=False):
-        return agent.annotate(_to_device(agent, chunk))
+        chunk = agent.annotate(chunk)
+    if all(
+        chunk.get(key, None) is value and private_torch.version(value) == was for key, value, was in before
+    ):
+        return chunk
+    return chunk.exclude(STORED, ("next", STORED))  # They are of the observations that it has changed.

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from typing import Any, cast
 
 import torch
@@ -12,6 +13,7 @@ from lightning_rl.checkpoint.arguments import KINDS, parameters
 from lightning_rl.core import names
 from lightning_rl.core.aliases import StateDict
 from lightning_rl.errors import ConfigError, RLError
+from lightning_rl.networks.pretrained import models_from
 from lightning_rl.networks.target import Target
 from lightning_rl.policy.transfer import copy_policy
 from lightning_rl.trainer.protocols import Agent
@@ -62,6 +64,10 @@ class WarmStart:
             if "normalize_observations" in parameters(type(agent)):
                 agent.arguments["normalize_observations"] = "all"
         return shape
+
+    def models(self) -> AbstractContextManager[None]:
+        """The context to build in. Pretrained models are the source's, and a file's words fetch no other."""
+        return models_from(cast(nn.Module, self.source).state_dict, or_by_name="encoders" not in self._taken)
 
     @torch.no_grad()
     def apply(self, theirs: Mapping[str, Agent], ours: Mapping[str, Agent]) -> None:

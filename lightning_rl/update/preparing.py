@@ -1,16 +1,19 @@
 """From raw rows to what losses read. Normalisers and memory thus need nothing of an agent."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from tensordict import TensorDict
-from torch import Tensor
+from torch import Tensor, nn
 
 from lightning_rl.core.fields import RESTART, STATE, STEPS, flatten, nest, to_tensordict
 from lightning_rl.needs import Sequences
+from lightning_rl.networks.frozen import offer_stored
 from lightning_rl.networks.memory import Trunk
 from lightning_rl.networks.normalizers import RewardNormalizer
 from lightning_rl.policy.policy import Policy
+from lightning_rl.specs import Key
 
 
 def normalized_rows(batch: TensorDict, policy: Policy) -> dict[str, Any]:
@@ -28,6 +31,7 @@ def prepare(
     rewards: RewardNormalizer | None,
     target: Trunk | None,
     window: Sequences | None,
+    frozen: Mapping[Key, nn.Module],
     *,
     with_next: bool,
 ) -> TensorDict:
@@ -39,12 +43,13 @@ def prepare(
         rewards: The reward normaliser, if any.
         target: The copy of the trunk that makes `next.features`, if not the trunk itself.
         window: The shape of sequences.
+        frozen: The encoders whose features the batch may hold, by leaf.
         with_next: Whether `next.features` is needed.
     """
     trunk = policy.trunk
     if not (policy.normalizer.by_key or rewards or trunk or window or policy.is_stateful):
-        return batch
-    rows, shape = normalized_rows(batch, policy), batch.shape
+        return offer_stored(batch, frozen)
+    rows, shape = offer_stored(normalized_rows(batch, policy), frozen), batch.shape
     window = window if RESTART[0] in rows else None
     if rewards:
         rows["next"]["reward"] = rewards(rows["next"]["reward"])
@@ -73,4 +78,4 @@ def prepare(
         prepared = {key: value.unflatten(0, shape) for key, value in prepared.items()}
     if window and window.flatten:
         prepared = {key: value[:, window.learnt].flatten(0, 1) for key, value in prepared.items()}
-    return to_tensordict(prepared)
+    return offer_stored(to_tensordict(prepared), frozen)

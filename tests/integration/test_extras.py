@@ -14,6 +14,7 @@ from tests.helpers import python
 
 #: Packages of the extras that can be hidden from a process. Lightning finds others by their metadata.
 OPTIONAL = "imageio minari mpe2 mujoco onnxruntime onnxscript optuna pandas pettingzoo pyarrow torchrl"
+OPTIONAL += " huggingface_hub timm transformers"
 
 
 def test_every_public_name_and_the_command_work_without_the_extras():
@@ -72,6 +73,14 @@ FEATURES = {
         f"import lightning, runpy\nfound = runpy.run_path({str(ROOT / 'examples/torchrl_losses.py')!r})\n"
         "agent = found['TorchRLSAC']()\n"
         "lightning.Trainer().fit(agent, RLDataModule('Pendulum-v1', total_frames=128, val_episodes=0))",
+        "*.ckpt",
+    ),
+    "pretrained": (
+        "import lightning, runpy\n"
+        f"env = runpy.run_path({str(ROOT / 'tests/toys.py')!r})['Picture']\n"
+        "for name in ('timm/resnet18.a1_in1k', 'facebook/dinov2-small'):\n"
+        "    agent = PPO(encoders={'image': {'class': 'Pretrained', 'name': name, 'size': 28}})\n"
+        "    lightning.Trainer().fit(agent, RLDataModule(env, total_frames=64, val_episodes=0))",
         "*.ckpt",
     ),
     "onnx": (TRAINED + "export(best, 'policy.onnx')", "policy.onnx"),
