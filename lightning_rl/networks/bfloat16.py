@@ -20,21 +20,23 @@ def narrow_frozen(agent: nn.Module) -> bool:
     targets = [module for module in agent.modules() if isinstance(module, Target)]
     copies = dict(pair for target in targets for pair in target.pairs()[0])
     chosen: set[Tensor] = set()
-    for layer in agent.modules():
-        own = {n: p for n, p in layer.named_parameters(recurse=False) if not (p.requires_grad or p in copies)}
+    for part in agent.modules():
+        own = {n: p for n, p in part.named_parameters(recurse=False) if not (p.requires_grad or p in copies)}
         weight = own.get("weight")
         is_matrix = weight is not None and weight.ndim > 1 and weight.is_floating_point()
-        if is_matrix and not isinstance(layer, nn.LayerNorm | nn.RMSNorm):
+        if is_matrix and not isinstance(part, nn.LayerNorm | nn.RMSNorm):
             chosen.update(own[name] for name in ("weight", "bias") if name in own)
     chosen |= {own for own, source in copies.items() if source in chosen}
     for parameter in chosen:
-        parameter.data = parameter.data.bfloat16()
+        if parameter.dtype != torch.bfloat16:
+            parameter.data = parameter.data.bfloat16()
+    converted = {layer for layer in agent.modules() if not chosen.isdisjoint(layer.parameters(recurse=False))}
     for module in agent.modules():
         # A wholly frozen module may read the weights of its layers without calling them.
         is_whole = module is not agent and not any(p.requires_grad for p in module.parameters())
-        weight = next((p for p in module.parameters(recurse=is_whole) if p in chosen), None)
-        if weight is not None and not _is_wrapped(module):
-            forward = functools.partial(_autocast, module.forward, weight, isinstance(module, nn.Embedding))
+        layer = next((m for m in (module.modules() if is_whole else [module]) if m in converted), None)
+        if layer is not None and not _is_wrapped(module):
+            forward = functools.partial(_autocast, module.forward, layer, isinstance(module, nn.Embedding))
             vars(module)["forward"] = functools.update_wrapper(forward, module.forward, (), ())
     return bool(chosen)
 
@@ -55,9 +57,10 @@ def _is_wrapped(module: nn.Module) -> bool:
 
 
 def _autocast(
-    forward: Callable[..., Any], weight: Tensor, looks_up: bool, /, *args: Any, **kwargs: Any
+    forward: Callable[..., Any], layer: nn.Module, looks_up: bool, /, *args: Any, **kwargs: Any
 ) -> Any:
     """Call `forward` under autocast, and give its results the type that float32 weights would."""
+    weight = min(layer.parameters(recurse=False), key=Tensor.element_size)
     device = weight.device.type
     if weight.dtype != torch.bfloat16 or (torch.is_autocast_enabled(device) and not looks_up):
         return forward(*args, **kwargs)

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from lightning_rl.checkpoint import folder
 from lightning_rl.core import private_torch
 from lightning_rl.core.fields import Step
 from lightning_rl.errors import ConfigError
@@ -51,7 +52,7 @@ def separate_differing(agent: nn.Module, state: Mapping[str, Any]) -> None:
     places = [(path, part) for path, part in agent.named_modules(remove_duplicate=False) if is_frozen(part)]
     versions: dict[nn.Module, list[tuple[list[Tensor], nn.Module]]] = {}
     for path, part in sorted(places, key=lambda place: "policy." not in place[0]):  # The policy keeps it.
-        found = (state.get(f"{path}.{key}") for key in part.state_dict())
+        found = folder.placed([state.get(f"{path}.{key}") for key in part.state_dict()], lambda _: None)
         if saved := [value for value in found if isinstance(value, Tensor)]:
             known = versions.setdefault(part, [])
             own = next((module for other, module in known if all(map(torch.equal, saved, other))), None)

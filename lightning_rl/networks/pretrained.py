@@ -13,6 +13,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from lightning_rl.checkpoint import folder
+from lightning_rl.core import shards
 from lightning_rl.core.aliases import StateDict
 from lightning_rl.errors import CheckpointError, ConfigError, check_int
 from lightning_rl.networks import backbones
@@ -109,7 +111,8 @@ def _find(name: str, size: int | None) -> tuple[Backbone, StateDict]:
             if own["pretrained"] == name:
                 prefix = key.removesuffix("_extra_state") + "model."
                 weights = {k.removeprefix(prefix): v for k, v in state.items() if k.startswith(prefix)}
-                return Backbone(**json.loads(own["backbone"])), weights
+                weights = folder.replaced(weights, shards.is_sharded, lambda shard, _: shards.whole(shard))
+                return Backbone(**json.loads(own["backbone"])), folder.placed(weights, lambda _: None)
             others.add(repr(own["pretrained"]))
     if not or_by_name:
         held = f"Give the name that it was saved under, {' or '.join(sorted(others))}." if others else ""

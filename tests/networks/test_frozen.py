@@ -115,11 +115,8 @@ class MirrorsRollouts(PPO):
         return super().annotate(chunk).set("observation", -chunk["observation"])
 
 
-def crowd():
-    pytest.importorskip("pettingzoo")
-    from tests.multiagent.games import Crowd
-
-    return Crowd()
+def game(name):
+    return getattr(pytest.importorskip("tests.multiagent.games"), name)()
 
 
 MEMORY = {"memory": {"class": "GRU", "features": 4}, "sequence_length": 2, "burn_in": 1}
@@ -132,17 +129,18 @@ CASES = {
     "normalised": (DQN, {"normalize_observations": True}, {}, False),
     "hindsight": (DQN, GOALS, {"env": toys.Bits, "hindsight": 0.8}, True),
     "dataset": (BC, {}, {"env": toys.Counter, "dataset": list(toys.episodes(toys.Counter(), 9))}, True),
-    "team": (DQN, frozen("image") | {"n_step": 2}, {"env": crowd}, True),
+    "team": (DQN, frozen("image") | {"n_step": 2}, {"env": functools.partial(game, "Crowd")}, True),
     "curiosity": (PPO, {"extensions": ["RND"]}, {}, True),
     "loss": (Mirrors, {}, {}, True),
     "loss in place": (MirrorsInPlace, {}, {}, True),
     "prepare": (MirrorsEarly, {}, {}, False),
     "annotate": (MirrorsRollouts, {}, {}, False),
+    "turns": (DQN, frozen("stones") | {"n_step": 2}, {"env": functools.partial(game, "Nim")}, True),
     "compiled": (DQN, {"compile": True}, {}, True),
 }
 
 
-@pytest.mark.parametrize("case", mostly_slow(list(CASES), [*CASES][:-1]))
+@pytest.mark.parametrize("case", mostly_slow(list(CASES), [*CASES][:-2]))
 def test_stored_features_teach_what_fresh_ones_do(case):
     cls, options, data, is_stored = CASES[case]
     data = {"env": "CartPole-v1"} | (ROLLOUT if cls.on_policy else {} if cls is BC else REPLAY) | data

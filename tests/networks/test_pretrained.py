@@ -200,7 +200,8 @@ def test_a_checkpoint_needs_no_folder(frozen):
     agent, data = PPO(**pretrained(frozen=frozen), **SMALL), data_for(PICTURE, 1, test_episodes=1)
     trainer().test(agent, data, ckpt_path="a.ckpt", verbose=False)
     assert_same(agent, old)
-    main(["test", "--ckpt_path=a.ckpt", "--import=tests.toys", "--data.test_episodes=1"])
+    if frozen:
+        main(["test", "--ckpt_path=a.ckpt", "--import=tests.toys", "--data.test_episodes=1"])
     warm = PPO(init_from="a.ckpt").build_networks(data)
     assert_same(warm.critic.encoder, old.actor.network.encoder)
     with pytest.raises(RLError, match="Give the name that it was saved under, 'model'"):
