@@ -43,6 +43,7 @@ nav:
       - several-agents.md
       - groups.md
       - few-frames.md
+      - pretrained.md
       - extensions.md
       - lightning.md
   - Scale, resume and deploy:

@@ -100,6 +100,7 @@ from .networks.normalizers import (
     ReturnScale as ReturnScale,
 )
 from .networks.planning import MPPI as MPPI
+from .networks.pretrained import Pretrained as Pretrained
 from .networks.rssm import RSSM as RSSM
 from .networks.target import Target as Target
 from .networks.values import QNetwork as QNetwork

@@ -64,6 +64,19 @@ def pack(value: Any, where: str = "checkpoint") -> Any:
     )
 
 
+def pack_weights(state: dict[str, Any]) -> dict[str, Any]:
+    """`pack`, after which a tensor of a GPU that has several names is still one, and is written once."""
+    moved: dict[object, torch.Tensor] = {}
+
+    def once(value: Any) -> Any:
+        if type(value) is not torch.Tensor or not value.is_cuda or value.layout != torch.strided:
+            return value
+        place = (value.device, value.data_ptr(), value.dtype, value.shape, value.stride())
+        return moved[place] if place in moved else moved.setdefault(place, value.cpu())
+
+    return pack({key: once(value) for key, value in state.items()}, "state_dict")
+
+
 def unpack(value: Any) -> Any:
     """Turn what `pack` made of NumPy arrays back into arrays."""
     if isinstance(value, dict) and _ARRAY in value:

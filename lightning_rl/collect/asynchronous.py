@@ -40,6 +40,11 @@ _CPU = torch.device("cpu")
 _ORDER, _TAKEN, _LOST = "order", "taken", "lost"
 
 
+def _shareable(policy: BasePolicy) -> list[torch.Tensor]:
+    """Its tensors. NumPy has no bfloat16, so those are seen as integers of the same bits."""
+    return [t.view(torch.int16) if t.dtype == torch.bfloat16 else t for t in tensors_of(policy)]
+
+
 class _Host:
     """A collector with its own copy of the policy, which fills the blocks in turn."""
 
@@ -55,7 +60,7 @@ class _Host:
     ) -> None:
         envs = open_envs(factory, layout, part.stop - part.start, limit)
         self._collector = Collector(envs, Acting(envs, policy, _CPU))
-        self._tensors = [tensor.numpy() for tensor in tensors_of(policy)]
+        self._tensors = [tensor.numpy() for tensor in _shareable(policy)]
         self._arrays, self._index, self._part = arrays, index, part
         self.call, self.close = self._collector.call, self._collector.close
 
@@ -121,7 +126,7 @@ class AsyncCollector(Source):
         steps: int,
         lag: int,
     ) -> None:
-        self._policy, self._blocks, tensors = policy, lag + 1, tensors_of(policy)
+        self._policy, self._blocks, tensors = policy, lag + 1, _shareable(policy)
         fields = layout.stored()
         self._keys = list(fields)
         shapes: dict[Any, Any] = {k: ((num_envs, steps, *s), d) for k, (s, d) in fields.items()}
@@ -156,7 +161,7 @@ class AsyncCollector(Source):
         frames = request.frames + budget.envs * sum(order.steps for order in self._orders)
         while len(self._orders) < self._blocks and frames < budget.total:
             block, plan = self._placed % self._blocks, budget.plan(frames)
-            private_torch.foreach_copy_(self._published[block], tensors_of(self._policy))
+            private_torch.foreach_copy_(self._published[block], _shareable(self._policy))
             self._arrays[_ORDER][block] = plan
             for worker in self._pool.workers:
                 worker.step()

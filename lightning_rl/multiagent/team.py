@@ -111,6 +111,7 @@ class Team:
                 own.assign(spec=acting, extensions=Extensions(e for e in member.extensions if not e.for_team))
             try:
                 architecture = _for_role(own.architecture, view, learning.values())
+                architecture.frozen = self._first.architecture.frozen
                 if not own.build_policy(learning[role], acting, architecture).has_critic and is_central:
                     name = type(member).__name__
                     raise ConfigError(

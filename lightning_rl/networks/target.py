@@ -1,6 +1,5 @@
 """Slowly moving copies of networks."""
 
-import copy
 from collections.abc import Iterable, Sequence
 from typing import Any, Protocol
 
@@ -9,6 +8,7 @@ from torch import Tensor, nn
 
 from lightning_rl.core import private_torch, shards
 from lightning_rl.errors import check_int, check_range
+from lightning_rl.networks.frozen import copy_around_frozen
 from lightning_rl.networks.modes import Mode
 
 
@@ -16,6 +16,7 @@ class Target(nn.Module):
     """A frozen copy that follows `source`. Make it a submodule of an agent and it is kept up.
 
     It stays as it is if it belongs to another agent, or if its source is frozen and in no objective.
+    Frozen encoders are shared with the source, and not copied.
 
     Args:
         source: The network to follow.
@@ -26,7 +27,7 @@ class Target(nn.Module):
     def __init__(self, source: nn.Module, tau: float = 1.0, every: int = 1) -> None:
         super().__init__()
         self.tau, self.every = check_range("tau", tau, 0, 1), check_int("target_every", every)
-        self.network = copy.deepcopy(source).requires_grad_(False)
+        self.network = copy_around_frozen(source).requires_grad_(False)
         self._mode = Mode.at_rest(self.network)
         # In a list, so that the source does not become a submodule and get saved twice.
         self._source = [source]
@@ -43,10 +44,13 @@ class Target(nn.Module):
     def pairs(self) -> tuple[list[tuple[Tensor, Tensor]], list[tuple[Tensor, Tensor]]]:
         """The (own, source) pairs of parameters, and those of the buffers that are state."""
         source = self.source
-        parameters = zip(self.network.parameters(), source.parameters(), strict=True)
-        state, theirs = self.network.state_dict().keys(), dict(source.named_buffers())
+        both = (
+            dict(each.named_parameters(remove_duplicate=False)).values() for each in (self.network, source)
+        )
+        parameters = {own: other for own, other in zip(*both, strict=True) if own is not other}
+        state, theirs = self.network.state_dict().keys(), dict(source.named_buffers(remove_duplicate=False))
         buffers = [(b, theirs[name]) for name, b in self.network.named_buffers() if name in state]
-        return list(parameters), buffers
+        return list(parameters.items()), [pair for pair in buffers if pair[0] is not pair[1]]
 
 
 class Updater(Protocol):

@@ -12,6 +12,7 @@ from lightning.pytorch.plugins.io import TorchCheckpointIO
 
 from lightning_rl.checkpoint import io
 from lightning_rl.core.aliases import Checkpoint
+from lightning_rl.networks.modes import is_kept_in_eval
 from lightning_rl.pipeline.config import DataConfig
 from lightning_rl.trainer import earlier, private_lightning
 
@@ -60,6 +61,13 @@ def adapt(trainer: Any, undo: contextlib.ExitStack, *, validate: bool) -> None:
     warnings.filterwarnings("ignore", "Using ModelCheckpoint with manual optimization")
     # Ours builds whole networks, and shards nothing.
     warnings.filterwarnings("ignore", "You're using the WeightAveraging callback with a model that overrides")
+
+
+def expect_eval_mode(agent: LightningModule, undo: contextlib.ExitStack) -> None:
+    """Silence Lightning's warning of modules in eval mode, unless the user has put one there."""
+    if all(module.training or is_kept_in_eval(module) for module in agent.modules()):
+        undo.enter_context(warnings.catch_warnings())
+        warnings.filterwarnings("ignore", "Found .* in eval mode")
 
 
 def needs_networks(trainer: Any) -> bool:

@@ -7,10 +7,12 @@ from typing import Any, TypeVar
 import torch
 
 from lightning_rl.checkpoint import arguments, changes
-from lightning_rl.checkpoint.format import SECTION, VERSION, pack
+from lightning_rl.checkpoint.format import SECTION, VERSION, pack, pack_weights
 from lightning_rl.core import credentials
 from lightning_rl.core.aliases import Checkpoint, StateDict
 from lightning_rl.errors import ConfigError
+from lightning_rl.networks.frozen import separate_differing
+from lightning_rl.networks.pretrained import models_from
 from lightning_rl.schedules import Scheduled
 from lightning_rl.specs import EnvSpec
 from lightning_rl.trainer import adjustments
@@ -45,7 +47,7 @@ def save(checkpoint: Checkpoint, agent: AgentInternals, data: DataInternals, fit
     checkpoint.pop(data.module.CHECKPOINT_HYPER_PARAMS_KEY, None)
     adjustments.save_averages(agent.module, checkpoint)
     # Layers such as batch norm note their version on the state dictionary, so that one stays.
-    checkpoint["state_dict"].update(pack(checkpoint["state_dict"], "state_dict"))
+    checkpoint["state_dict"].update(pack_weights(checkpoint["state_dict"]))
     checkpoint |= {key: pack(checkpoint[key], key) for key in _LIGHTNINGS if key in checkpoint}
 
 
@@ -93,7 +95,7 @@ def _head(agent: AgentInternals) -> Any:
 
 def load_weights(
     agent: AgentInternals,
-    extra: Mapping[str, Any],
+    state: Mapping[str, Any],
     saved: Mapping[str, Any] | None,
     load: Callable[[], Result],
 ) -> Result:
@@ -101,18 +103,19 @@ def load_weights(
 
     Args:
         agent: Whose weights they are.
-        extra: Their `extra_state`.
+        state: The weights, with their `extra_state`.
         saved: Our section of the checkpoint that they come from, if they come from one.
         load: Loads them.
     """
-    own, module = agent.agent, agent.module
+    own, module, extra = agent.agent, agent.module, state["_extra_state"]
     changed = changes.between(saved["agent"], agent.settings, "model") if saved else {}
     agent.warm_start, was_built = None, own.spec is not None
     try:
-        with torch.random.fork_rng(devices=[]):
+        with torch.random.fork_rng(devices=[]), models_from(lambda: state):
             agent.build_for(EnvSpec.from_dict(extra["spec"]))
         if not was_built:
             module.to(module.device, torch.float64 if extra["float64"] else module.dtype)
+        separate_differing(module, state)
         try:
             result = load()
         except RuntimeError as error:

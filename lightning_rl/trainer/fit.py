@@ -27,6 +27,7 @@ from lightning_rl.trainer.data import DataInternals
 from lightning_rl.trainer.optimization import Optimization
 from lightning_rl.trainer.reporting import Reporter
 from lightning_rl.trainer.signals import Signals
+from lightning_rl.trainer.stored_features import plan_features
 from lightning_rl.trainer.unwatched import Unwatched
 from lightning_rl.update.microbatches import Microbatches
 from lightning_rl.update.scaling import LossScale
@@ -101,6 +102,7 @@ class Fit:
         if data.inputs.has_spaces:  # An env takes numbers, whatever a table had before it.
             agent.assign(spec=dataclasses.replace(agent.spec, text_columns={}))
         self._epochs.release_averaging()
+        adjustments.expect_eval_mode(agent.module, data.resources)
         checkpoint, self._checkpoint = self._checkpoint, None
         if checkpoint:  # First, since a folder of shards is still being read, and may be set aside.
             if agent.group and checkpoint["optimizer_states"]:
@@ -131,6 +133,7 @@ class Fit:
         agent, trainer, saved, frames = self._agent, self._trainer, self._saved, self._agent.agent.frames
         for member in agent.members.values():
             member.microbatch_size = self._data.settings.microbatch_size
+        plan_features(agent, self._data.settings, saved)
         self._pipeline = pipeline = self._data.open(agent, saved_rows(saved))
         self._signals, self._unwatched = Signals(trainer, self.session), Unwatched(trainer)
         context, device, rank = self._update_context(), agent.module.device, pipeline.ranks.rank
@@ -159,7 +162,7 @@ class Fit:
         backend.trainer, backend.ranks = self._trainer, self._pipeline.ranks
         refusals.check_backend(backend, scales=self._scale is not None)
         # Lightning runs the whole step under autocast. Envs, backward and optimizers should not be.
-        is_mixed = self._trainer.precision.endswith("mixed")
+        is_mixed = self._trainer.precision in ("16-mixed", "bf16-mixed", "bf16-true")
         off = functools.partial(torch.autocast, device.type, enabled=False)
         self._full_precision = off if is_mixed else contextlib.nullcontext
         autocast = plugin.forward_context if is_mixed else contextlib.nullcontext

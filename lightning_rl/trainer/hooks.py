@@ -6,18 +6,20 @@ from typing import Any
 
 from lightning.pytorch import Callback, LightningModule
 
-from lightning_rl.checkpoint import folder
+from lightning_rl.checkpoint import folder, io
 from lightning_rl.checkpoint.format import upgrade
 from lightning_rl.compiler.tracing import Accesses
 from lightning_rl.core import credentials
 from lightning_rl.core.aliases import Checkpoint, StateDict
 from lightning_rl.core.names import overrides
 from lightning_rl.errors import ConfigError
+from lightning_rl.networks.pretrained import models_from
 from lightning_rl.trainer import adjustments, advice, checkpoints, private_lightning, refusals, strategy
 from lightning_rl.trainer.agent import AgentInternals
 from lightning_rl.trainer.data import DataInternals, build_from, data_internals
 from lightning_rl.trainer.essentials import KeepsEssentials, essential
 from lightning_rl.trainer.fit import Fit
+from lightning_rl.trainer.precision import adapt_precision
 from lightning_rl.trainer.reporting import log_settings
 
 
@@ -45,6 +47,7 @@ class TrainerHooks(KeepsEssentials, LightningModule):
         # The earliest hook: before Lightning's own checks, and before any process group.
         refusals.check_trainer(self.trainer)
         adjustments.equip(self.trainer)
+        adapt_precision(self.trainer)
         strategy.adopt(self.trainer.strategy)
         return []
 
@@ -63,7 +66,12 @@ class TrainerHooks(KeepsEssentials, LightningModule):
             # Rank 0 sends the others their shards.
             is_shard = isinstance(self.trainer.strategy, strategy.ShardingStrategy) and stage != "predict"
             agent.is_hollow = is_shard and self.global_rank > 0 and not (is_built or agent.warm_start)
-            with advice.placing_weights(agent, _data(self)):
+            path = private_lightning.coming_checkpoint(self.trainer)
+            models = models_from(
+                lambda: io.read(path, leave=io.TENSORS)["state_dict"] if path else {},
+                or_by_name=not (path or agent.size_limit),
+            )
+            with advice.placing_weights(agent, _data(self)), models:
                 build_from(agent, _data(self))
         else:
             agent.check_can_act(_data(self).inputs.spec)
@@ -134,7 +142,7 @@ class TrainerHooks(KeepsEssentials, LightningModule):
             own = self.state_dict() if agent.sharding else {}
             return torchs(folder.placed(state_dict, own.get), *args, **kwargs)
 
-        result = checkpoints.load_weights(agent, state_dict["_extra_state"], saved, load)
+        result = checkpoints.load_weights(agent, state_dict, saved, load)
         if agent.sharding:
             agent.sharding.gather()
         return result

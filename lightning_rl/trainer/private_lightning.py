@@ -2,6 +2,7 @@
 
 import contextlib
 import datetime
+import traceback
 import types
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -27,6 +28,13 @@ configure_model = call._call_configure_model
 def has_trainer(module: LightningModule) -> bool:
     """Whether a module is attached to a Trainer. Reading `trainer` would raise if it is not."""
     return module._trainer is not None
+
+
+def coming_checkpoint(trainer: Trainer) -> Any:
+    """The path that the running stage is about to load, if any. `ckpt_path` is set only once it does."""
+    run = Trainer._run.__code__
+    frames = (frame.f_locals for frame, _ in traceback.walk_stack(None) if frame.f_code is run)
+    return next((local["ckpt_path"] for local in frames if local["self"] is trainer), None)
 
 
 def has_begun(logger: CSVLogger) -> bool:

@@ -10,7 +10,7 @@ from lightning_rl.trainer.agent import AgentInternals
 from lightning_rl.trainer.backend import StrategyBackend
 from lightning_rl.update.backend import GradientBackend
 
-_PRECISIONS = ("32-true", "64-true", "bf16-mixed", "16-mixed")
+_PRECISIONS = ("32-true", "64-true", "bf16-mixed", "16-mixed", "bf16-true")
 _CALLBACKS: dict[type, str] = {
     callbacks.LearningRateFinder: (
         "LearningRateFinder (Tuner.lr_find) picks the rate at which the loss falls fastest, but in RL "

@@ -80,7 +80,7 @@ REFUSED_CALLBACKS = {
     "SpikeDetection": (),
 }
 SHARDING = [name for name in SHIPPED if re.match("fsdp|deepspeed", name)]
-LOW = ["16-true", "bf16-true", "transformer-engine", "transformer-engine-float16"]
+LOW = ["16-true", "transformer-engine", "transformer-engine-float16"]
 SHARDING_CLASSES = ["FSDPStrategy", "DeepSpeedStrategy"]
 REFUSED = [*SHARDING, *SHARDING_CLASSES, *LOW, "Tuner.lr_find", "Tuner.scale_batch_size"]
 
@@ -433,9 +433,10 @@ def test_profilers_have_entries_for_collecting_and_updating(name):
 # Precisions and strategies.
 
 
-@checks("32-true", "64-true", "bf16-mixed", "16-mixed")
+@checks("32-true", "64-true", "bf16-mixed", "16-mixed", "bf16-true")
 def test_products_run_in_the_precision(name):
     dtypes, agent = set(), PPO(**SMALL).build_networks(data_for("CartPole-v1", 1))
+    agent.critic.body[0].requires_grad_(name != "bf16-true")
     agent.critic.body[0].register_forward_hook(lambda _, __, output: dtypes.add(output.dtype))
     run(agent=agent, frames=32, **float16(8.0) if name == "16-mixed" else {"precision": name})
     assert dtypes == {getattr(torch, {"b": "bfloat16"}.get(name[0], f"float{name[:2]}"))}

@@ -318,5 +318,5 @@ def test_a_part_in_eval_mode_stays_there(compile):
     options = {"callbacks": [look], "enable_checkpointing": False}
     env = functools.partial(toys.Counter, continuous=True)
     fit(agent, env, 80, None, options, val_episodes=1, frames_per_epoch=20, **REPLAY)
-    assert (len(norms()), modes) == (3, {False})
+    assert (len(norms()), modes) == (1, {False})
     assert not any(norm.running_mean.any() for norm in norms())
