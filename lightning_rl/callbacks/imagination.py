@@ -25,6 +25,7 @@ from lightning_rl.specs import pick
 from lightning_rl.tools.paths import unused
 from lightning_rl.tools.playing import episode, single_env
 from lightning_rl.tools.recording import as_gif, writer_for
+from lightning_rl.trainer.agent import agent_internals
 from lightning_rl.trainer.reporting import run_directory
 
 
@@ -51,6 +52,8 @@ class ImaginationRecorder(Callback):
             raise ConfigError("ImaginationRecorder makes an env of its own, and this run can make none.")
         if not hasattr(agent, "imagined_pictures") or agent.role_team:
             raise ConfigError("ImaginationRecorder needs DreamerV3, in an env with a single agent.")
+        if agent_internals(agent).sharding:
+            raise ConfigError("ImaginationRecorder needs whole networks, and this strategy shards them.")
         if not agent.decoder.keys:
             raise ConfigError("ImaginationRecorder needs a uint8 image among the actor's observations.")
 

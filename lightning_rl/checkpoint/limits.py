@@ -20,11 +20,11 @@ _OVERHEAD = 2048
 
 
 def size_limit(path: str | os.PathLike[str] | None) -> int | None:
-    """How many bytes it may take to build the networks whose weights are in this file."""
+    """How many bytes it may take to build the networks whose weights are in this file or folder."""
     if path is None:
         return None
     fs, inner = fsspec.url_to_fs(os.fspath(path))
-    return 4 * fs.size(inner) + (128 << 20)
+    return 4 * fs.du(inner) + (128 << 20)
 
 
 def _refusal(allowed: int) -> ConfigError:

@@ -66,8 +66,7 @@ class Team:
 
     def rows(self, batch: TensorDict, role: str) -> TensorDict:
         """From a minibatch of the whole team: one role's rows as its losses get them."""
-        member = self.members[role]
-        return member.prepare(role_rows(batch, role), with_next=agent_internals(member).needs.next_features)
+        return agent_internals(self.members[role]).prepare_own(role_rows(batch, role))
 
     def by_step(self, values: Tensor, batch: TensorDict, role: str) -> Tensor:
         """`[steps, agents]`, from a value for each of `rows(batch, role)`."""

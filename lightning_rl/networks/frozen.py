@@ -1,7 +1,9 @@
 """Encoders that are frozen when they are made: each exists once, and rows can bring its features along."""
 
+import contextlib
+import contextvars
 import copy
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -16,6 +18,7 @@ from lightning_rl.specs import Key, pick
 
 #: Rows hold a frozen encoder's features under this key, and under `next`, by the name of its leaf.
 STORED = "frozen_features"
+_IS_RAW: contextvars.ContextVar[Callable[[Tensor], bool] | None] = contextvars.ContextVar("raw", default=None)
 
 
 def note_if_frozen(encoder: nn.Module) -> bool:
@@ -64,6 +67,24 @@ def separate_differing(agent: nn.Module, state: Mapping[str, Any]) -> None:
 def stored_key(key: Key) -> Key:
     """Where a step holds the features of the leaf `key`."""
     return STORED, ".".join(key)
+
+
+@contextlib.contextmanager
+def as_stored(is_raw: Callable[[Tensor], bool]) -> Iterator[None]:
+    """Only within this do rows' features count, and only for the observations that `is_raw` accepts."""
+    token = _IS_RAW.set(is_raw)
+    try:
+        yield
+    finally:
+        _IS_RAW.reset(token)
+
+
+def unchanged(rows: Step, encoders: Mapping[Key, nn.Module]) -> Mapping[Key, nn.Module]:
+    """Those of the encoders whose stored features are sure to be of these rows' observations."""
+    if not encoders or (is_raw := _IS_RAW.get()) is None:
+        return {}
+    steps = rows, rows["next"]
+    return {key: own for key, own in encoders.items() if all(is_raw(pick(step, key)) for step in steps)}
 
 
 def offer_stored(rows: Step, encoders: Mapping[Key, nn.Module]) -> Step:

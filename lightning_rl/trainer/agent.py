@@ -26,7 +26,7 @@ from lightning_rl.needs import Needs, Sequences
 from lightning_rl.networks.bfloat16 import check_none_trained
 from lightning_rl.networks.builder import Architecture, Networks
 from lightning_rl.networks.encoders import Encoder
-from lightning_rl.networks.frozen import check_still_frozen
+from lightning_rl.networks.frozen import as_stored, check_still_frozen
 from lightning_rl.networks.hollow import hollow
 from lightning_rl.networks.normalizers import ObservationNormalizer, reward_normalizer
 from lightning_rl.networks.pretrained import models_from
@@ -324,7 +324,14 @@ class AgentInternals:
 
     def prepare(self, batch: TensorDict) -> TensorDict:
         """A raw minibatch as the losses of `update_plan` get it."""
-        return batch if self.group else self.agent.prepare(batch, with_next=self.needs.next_features)
+        return batch if self.group else self.prepare_own(batch)
+
+    def prepare_own(self, batch: TensorDict) -> TensorDict:
+        """This agent's own rows, straight from the buffer, as its losses get them."""
+        if not self.store_features:
+            return self.agent.prepare(batch, with_next=self.needs.next_features)
+        with as_stored(lambda _: True):
+            return self.agent.prepare(batch, with_next=self.needs.next_features)
 
     def in_microbatches(self, function: Callable[[TensorDict], Tensors], rows: TensorDict) -> Tensors:
         """See `RLModule.in_microbatches`."""

@@ -10,7 +10,7 @@ from lightning_rl.core import private_torch
 from lightning_rl.core.fields import REWARD, flatten, real_rows
 from lightning_rl.core.ranks import Ranks
 from lightning_rl.needs import Needs
-from lightning_rl.networks.frozen import STORED
+from lightning_rl.networks.frozen import STORED, as_stored
 from lightning_rl.networks.modes import Mode
 from lightning_rl.postproc.chain import ChunkStep
 from lightning_rl.postproc.nstep import NStep
@@ -60,12 +60,18 @@ def _to_device(agent: Agent, chunk: TensorDict) -> TensorDict:
 
 def _annotate(agent: Agent, chunk: TensorDict) -> TensorDict:
     chunk = _to_device(agent, chunk)
-    seen = flatten(chunk).items() if STORED in chunk else ()
-    before = [(key, value, private_torch.version(value)) for key, value in seen if "observation" in key[:2]]
-    with Mode(cast(nn.Module, agent), training=False):
+    seen = [key for key in flatten(chunk) if "observation" in key[:2]] if STORED in chunk else []
+    for key in seen:  # So that `annotate` can reshape them without a copy.
+        chunk[key] = chunk[key].contiguous()
+    before = {key: chunk[key] for key in seen}
+    marks = {key: _mark(value) for key, value in before.items()}
+    with Mode(cast(nn.Module, agent), training=False), as_stored(lambda leaf: _mark(leaf) in marks.values()):
         chunk = agent.annotate(chunk)
-    if all(
-        chunk.get(key, None) is value and private_torch.version(value) == was for key, value, was in before
-    ):
+    if all(chunk.get(key, None) is value and _mark(value) == marks[key] for key, value in before.items()):
         return chunk
     return chunk.exclude(STORED, ("next", STORED))  # They are of the observations that it has changed.
+
+
+def _mark(tensor: Tensor) -> tuple[int, int, bool]:
+    """A tensor has the mark of its slices and reshaped views, until it is changed."""
+    return tensor.untyped_storage().data_ptr(), private_torch.version(tensor), tensor.is_contiguous()

@@ -1,6 +1,5 @@
 """Storing the features of frozen encoders with each row, wherever they cannot go stale."""
 
-import functools
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -10,8 +9,10 @@ from tensordict import TensorDict
 from torch import Tensor, nn
 
 from lightning_rl.buffers.hindsight import DESIRED
+from lightning_rl.core import private_torch
 from lightning_rl.core.aliases import StateDict
 from lightning_rl.core.fields import REWARD, Fields
+from lightning_rl.errors import ConfigError
 from lightning_rl.networks.frozen import STORED, stored_key
 from lightning_rl.networks.layers import widened
 from lightning_rl.pipeline.config import DataConfig
@@ -35,7 +36,7 @@ def plan_features(agent: AgentInternals, settings: DataConfig, saved: StateDict 
         plans = {member: {} for member in plans}
     size = settings.microbatch_size or settings.batch_size
     for member, plan in plans.items():
-        member.store_features = functools.partial(_store, plan, size, agent.module.device) if plan else None
+        member.store_features = _Store(plan, size, agent.module.device) if plan else None
 
 
 def _storable(member: AgentInternals, settings: DataConfig) -> dict[Key, nn.Module]:
@@ -58,21 +59,40 @@ def _tables(state: Any) -> Iterator[Fields]:
             yield from _tables(part)
 
 
-def _store(
-    encoders: Mapping[Key, nn.Module], size: int, device: torch.device, chunk: TensorDict
-) -> TensorDict:
-    """Add the features of both observations to an `[envs, time]` chunk, encoding `size` rows at a time."""
+class _Store:
+    """Adds the features of both observations to an `[envs, time]` chunk, encoding `size` rows at a time."""
 
-    def encoded(encoder: nn.Module, rows: Tensor) -> Tensor:
-        return torch.cat([widened(encoder(piece.to(device))).to(rows.device) for piece in rows.split(size)])
+    def __init__(self, encoders: Mapping[Key, nn.Module], size: int, device: torch.device) -> None:
+        self._encoders, self._size, self._device = encoders, size, device
+        self._weights = list({p: None for encoder in encoders.values() for p in encoder.parameters()})
+        self._versions, self._first = list(map(private_torch.version, self._weights)), self._sums()
 
-    for key, encoder in encoders.items():
-        now, after = chunk[key], chunk[("next", *key)]
-        features = encoded(encoder, now.flatten(0, 1)).unflatten(0, chunk.shape)
-        # Most next observations are the following row's own.
-        is_new = (after != now.roll(-1, 1)).reshape(*chunk.shape, -1).any(-1)
-        following = features.roll(-1, 1)
-        if is_new.any():
-            following[is_new] = encoded(encoder, after[is_new])
-        chunk[stored_key(key)], chunk[("next", *stored_key(key))] = features, following
-    return chunk
+    def __call__(self, chunk: TensorDict) -> TensorDict:
+        self._check_unchanged()
+        for key, encoder in self._encoders.items():
+            now, after = chunk[key], chunk[("next", *key)]
+            features = self._encoded(encoder, now.flatten(0, 1)).unflatten(0, chunk.shape)
+            # Most next observations are the following row's own.
+            is_new = (after != now.roll(-1, 1)).reshape(*chunk.shape, -1).any(-1)
+            following = features.roll(-1, 1)
+            if is_new.any():
+                following[is_new] = self._encoded(encoder, after[is_new])
+            chunk[stored_key(key)], chunk[("next", *stored_key(key))] = features, following
+        return chunk
+
+    def _encoded(self, encoder: nn.Module, rows: Tensor) -> Tensor:
+        pieces = rows.split(self._size)
+        return torch.cat([widened(encoder(piece.to(self._device))).to(rows.device) for piece in pieces])
+
+    def _sums(self) -> Tensor:
+        return torch.stack([weight.detach().sum(dtype=torch.float32) for weight in self._weights])
+
+    def _check_unchanged(self) -> None:
+        # Validation may load other weights and then the same ones again, so a version alone says nothing.
+        if self._versions != (versions := list(map(private_torch.version, self._weights))):
+            if not torch.equal(self._sums(), self._first):
+                raise ConfigError(
+                    "encoders: a frozen encoder's weights were changed during the fit, and rows hold its old "
+                    "features. Load them when it is made, or after build_networks."
+                )
+            self._versions = versions

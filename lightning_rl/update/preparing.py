@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from lightning_rl.core.fields import RESTART, STATE, STEPS, flatten, nest, to_tensordict
 from lightning_rl.needs import Sequences
-from lightning_rl.networks.frozen import offer_stored
+from lightning_rl.networks.frozen import offer_stored, unchanged
 from lightning_rl.networks.memory import Trunk
 from lightning_rl.networks.normalizers import RewardNormalizer
 from lightning_rl.policy.policy import Policy
@@ -46,7 +46,7 @@ def prepare(
         frozen: The encoders whose features the batch may hold, by leaf.
         with_next: Whether `next.features` is needed.
     """
-    trunk = policy.trunk
+    trunk, frozen = policy.trunk, unchanged(batch, frozen)
     if not (policy.normalizer.by_key or rewards or trunk or window or policy.is_stateful):
         return offer_stored(batch, frozen)
     rows, shape = offer_stored(normalized_rows(batch, policy), frozen), batch.shape

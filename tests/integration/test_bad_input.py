@@ -98,7 +98,7 @@ def test_a_buffer_larger_than_memory():
     [
         ({"precision": "bf16-true"}, "would round rewards"),
         ({"gradient_clip_val": 1}, "max_grad_norm"),
-        ({"accumulate_grad_batches": 2}, "raise batch_size"),
+        ({"accumulate_grad_batches": 2}, "batch_size.*microbatch_size"),
     ],
 )
 def test_trainer_options_that_cannot_work(options, message):

@@ -115,6 +115,17 @@ class MirrorsRollouts(PPO):
         return super().annotate(chunk).set("observation", -chunk["observation"])
 
 
+class MirrorsForValues(PPO):
+    def annotate(self, chunk):
+        mirrored = super().annotate(chunk.clone(False).set("observation", -chunk["observation"]))
+        return mirrored.set("observation", chunk["observation"])
+
+
+class PreparesAgain(PPO):
+    def loss(self, batch):
+        return super().loss(self.prepare(batch.clone(False).set("observation", -batch["observation"])))
+
+
 def game(name):
     return getattr(pytest.importorskip("tests.multiagent.games"), name)()
 
@@ -135,6 +146,8 @@ CASES = {
     "loss in place": (MirrorsInPlace, {}, {}, True),
     "prepare": (MirrorsEarly, {}, {}, False),
     "annotate": (MirrorsRollouts, {}, {}, False),
+    "values": (MirrorsForValues, {}, {}, True),
+    "again": (PreparesAgain, {"share_encoder": True}, {}, True),
     "turns": (DQN, frozen("stones") | {"n_step": 2}, {"env": functools.partial(game, "Nim")}, True),
     "compiled": (DQN, {"compile": True}, {}, True),
 }
@@ -187,6 +200,19 @@ def test_unfreezing_is_refused():
     thaw = Midway(lambda _, agent: agent.actor.requires_grad_(True))
     with pytest.raises(RLError, match=r"was frozen when it was made, .* cannot be unfrozen"):
         trained(DQN(**frozen(), **SMALL), thaw)
+
+
+def test_other_weights_in_mid_run_are_refused_and_the_same_ones_are_not():
+    def load(factor):
+        def change(_, agent):
+            (encoder,) = encoders(agent)
+            encoder.load_state_dict({key: factor * value for key, value in encoder.state_dict().items()})
+
+        return Midway(change)
+
+    assert trained(DQN(**frozen(), **SMALL), load(1), frames=72).frames == 72
+    with pytest.raises(RLError, match="frozen encoder's weights were changed during the fit"):
+        trained(DQN(**frozen(), **SMALL), load(2))
 
 
 def test_curiosity_and_targets_share_only_the_encoder():

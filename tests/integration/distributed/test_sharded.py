@@ -13,7 +13,7 @@ import pytest
 import torch
 
 from lightning_rl import SAC, CheckpointError, RLModule, export
-from lightning_rl.checkpoint import io
+from lightning_rl.checkpoint import io, limits
 from tests.helpers import REPLAY, assert_same, data_for, fit, mostly_slow, python, tiny, trainer
 from tests.integration.distributed.sharded import CASES
 from tests.integration.distributed.test_ranks import finish, start
@@ -69,6 +69,11 @@ def test_one_device_resumes_it_and_saves_in_its_place(saved):
     fitted.save_checkpoint(saved)
     assert os.listdir(saved) == ["checkpoint.pt"]
     assert_same(SAC.load_from_checkpoint(saved), fitted.lightning_module)
+
+
+def test_the_limit_on_what_may_be_built_counts_the_shards(saved):
+    held = sum(file.stat().st_size for file in saved.rglob("*") if file.is_file())
+    assert limits.size_limit(saved) == 4 * held + (128 << 20)
 
 
 class Trap:
