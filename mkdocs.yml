@@ -41,12 +41,15 @@ nav:
       - simulators.md
       - offline.md
       - several-agents.md
+      - groups.md
       - few-frames.md
+      - pretrained.md
       - extensions.md
       - lightning.md
   - Scale, resume and deploy:
       - collection.md
       - distributed.md
+      - large-models.md
       - checkpoints.md
       - tools.md
   - Write your own:

@@ -63,7 +63,8 @@ class RLModule(names.RecordsArguments, ReservesNames, TrainerHooks, reserved=_RE
         activation: The default MLP's activation: a class, or its name in `torch.nn`.
         network: Replaces the MLP. It is built as `network(in_features, out_features)`.
         critic_network: Replaces `network` in critics.
-        encoders: Replaces the encoders of observation keys. Each is built as `encoder(space)`.
+        encoders: Replaces the encoders of observation keys. Each is built as `encoder(space)`. All
+            networks share one that is frozen when it is made, such as `Pretrained`.
         actor_keys: The observation keys that the actor sees; all if unset.
         critic_keys: The observation keys that critics see; all if unset.
         share_encoder: Give actor and critic one encoder, which the first objective trains.
@@ -224,7 +225,7 @@ class RLModule(names.RecordsArguments, ReservesNames, TrainerHooks, reserved=_RE
         """
         target: Any = self.trunk_target and self.trunk_target.network
         parts = (self.policy, self.reward_normalizer, target, self._rl_internals.needs.sequences)
-        return prepare(batch, *parts, with_next=with_next)
+        return prepare(batch, *parts, self._rl_internals.frozen, with_next=with_next)
 
     def in_microbatches(
         self, function: Callable[[TensorDict], tuple[Tensor, ...]], rows: TensorDict

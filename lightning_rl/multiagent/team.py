@@ -66,8 +66,7 @@ class Team:
 
     def rows(self, batch: TensorDict, role: str) -> TensorDict:
         """From a minibatch of the whole team: one role's rows as its losses get them."""
-        member = self.members[role]
-        return member.prepare(role_rows(batch, role), with_next=agent_internals(member).needs.next_features)
+        return agent_internals(self.members[role]).prepare_own(role_rows(batch, role))
 
     def by_step(self, values: Tensor, batch: TensorDict, role: str) -> Tensor:
         """`[steps, agents]`, from a value for each of `rows(batch, role)`."""
@@ -111,6 +110,7 @@ class Team:
                 own.assign(spec=acting, extensions=Extensions(e for e in member.extensions if not e.for_team))
             try:
                 architecture = _for_role(own.architecture, view, learning.values())
+                architecture.frozen = self._first.architecture.frozen
                 if not own.build_policy(learning[role], acting, architecture).has_critic and is_central:
                     name = type(member).__name__
                     raise ConfigError(

@@ -165,7 +165,8 @@ class Inference:
     ) -> Fields:
         """The policy's `[rows, ...]` inputs, checked and on its device. An empty `batch` is one row."""
         spec, size = self.policy.spec, self.policy.state_size
-        like = next(tensor for tensor in (*self.policy.parameters(), self.like) if tensor.is_floating_point())
+        floats = (tensor for tensor in (*self.policy.parameters(), self.like) if tensor.is_floating_point())
+        like = next(tensor for tensor in floats if tensor.dtype != torch.bfloat16)  # Such weights are frozen.
         if mask is not None and not spec.action_mask:
             raise ConfigError("action_mask: this agent was trained without masks.")
         layout, inputs = Layout(spec, floats=like.dtype), {}

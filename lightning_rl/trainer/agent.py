@@ -23,10 +23,13 @@ from lightning_rl.core.ranks import Ranks
 from lightning_rl.core.seeds import isolated
 from lightning_rl.errors import ConfigError, RunError, check_int
 from lightning_rl.needs import Needs, Sequences
+from lightning_rl.networks.bfloat16 import check_none_trained
 from lightning_rl.networks.builder import Architecture, Networks
 from lightning_rl.networks.encoders import Encoder
+from lightning_rl.networks.frozen import as_stored, check_still_frozen
 from lightning_rl.networks.hollow import hollow
 from lightning_rl.networks.normalizers import ObservationNormalizer, reward_normalizer
+from lightning_rl.networks.pretrained import models_from
 from lightning_rl.networks.recomputing import recompute
 from lightning_rl.networks.target import Target
 from lightning_rl.pipeline.view import AgentView, is_small
@@ -34,8 +37,9 @@ from lightning_rl.plugins import plugin
 from lightning_rl.policy.inference import Inference
 from lightning_rl.policy.policy import Policy
 from lightning_rl.policy.probing import check_actor
+from lightning_rl.postproc.chain import ChunkStep
 from lightning_rl.schedules import Scheduled
-from lightning_rl.specs import EnvSpec
+from lightning_rl.specs import EnvSpec, Key
 from lightning_rl.trainer.agent_steps import agent_steps
 from lightning_rl.trainer.extensions import Extensions
 from lightning_rl.trainer.protocols import Agent, Group
@@ -68,6 +72,8 @@ class AgentInternals:
         group: The agents that it learns with, if it was built for an env with several.
         sequences: What its memory needs of minibatches, if it has one.
         needs: Once it is built: `all_needs`.
+        frozen: Once it is built: its frozen encoders, by leaf.
+        store_features: In a fit: the step that adds their features to chunks, if any does.
         can_estimate: Whether its critics can read what acting has.
         size_limit: If a checkpoint has given the arguments: the bytes that its size allows for the networks.
         microbatch_size: That of the latest fit.
@@ -80,6 +86,8 @@ class AgentInternals:
     """
 
     needs: Needs
+    frozen: Mapping[Key, nn.Module]
+    store_features: ChunkStep | None = None
     group: Group | None = None
     sequences: Sequences | None = None
     size_limit: int | None = None
@@ -169,9 +177,10 @@ class AgentInternals:
         self.group = self.sharding = None
         self.assign(spec=spec)
         memory = hollow() if self.is_hollow else contextlib.nullcontext()
+        models = self.warm_start.models() if self.warm_start else contextlib.nullcontext()
         try:
             # On the CPU, so that a seed gives the same weights on every device.
-            with torch.device("cpu"), limits.within(self.size_limit), memory:
+            with torch.device("cpu"), limits.within(self.size_limit), memory, models:
                 if spec.team:
                     self.group = group = plugin(Group)(self.agent, spec)
                     group.build()
@@ -214,7 +223,7 @@ class AgentInternals:
             trunk_target=target and networks.trunk and Target(networks.trunk, target.tau, target.every)
         )
         agent.extensions.build(networks, agent.policy)
-        self.needs = self.all_needs()
+        self.needs, self.frozen = self.all_needs(), networks.frozen
         return networks
 
     def networks(self) -> list[nn.Module]:
@@ -265,7 +274,7 @@ class AgentInternals:
         twin, spec = copy.deepcopy(outline), self.spec
         (own := agent_internals(twin)).assign(spec=None)
         own.size_limit, trained = None, {p for p in own.agent.policy.actor.parameters() if p.requires_grad}
-        with isolated(seed, self.module.device):
+        with isolated(seed, self.module.device), models_from(self.module.state_dict):
             own.build_for(spec)
         if own.architecture.actor is not None and not trained.isdisjoint(own.architecture.actor.parameters()):
             raise ConfigError(
@@ -308,18 +317,29 @@ class AgentInternals:
 
     def update_plan(self) -> UpdatePlan:
         """What one update consists of now."""
+        check_still_frozen(self.module)
+        check_none_trained(self.module)
         transform = (self.group or self.agent.extensions).minibatch_transform(self.needs)
         return UpdatePlan(self.agent.all_objectives(), self.agent.followers(), transform)
 
     def prepare(self, batch: TensorDict) -> TensorDict:
         """A raw minibatch as the losses of `update_plan` get it."""
-        return batch if self.group else self.agent.prepare(batch, with_next=self.needs.next_features)
+        return batch if self.group else self.prepare_own(batch)
+
+    def prepare_own(self, batch: TensorDict) -> TensorDict:
+        """This agent's own rows, straight from the buffer, as its losses get them."""
+        if not self.store_features:
+            return self.agent.prepare(batch, with_next=self.needs.next_features)
+        with as_stored(lambda _: True):
+            return self.agent.prepare(batch, with_next=self.needs.next_features)
 
     def in_microbatches(self, function: Callable[[TensorDict], Tensors], rows: TensorDict) -> Tensors:
         """See `RLModule.in_microbatches`."""
         count = math.ceil(len(rows) / (self.microbatch_size or len(rows)))
-        results = [function(piece) for piece in (rows.chunk(count) if count > 1 else [rows])]
-        for _ in range(self.sharding.most(len(results)) - len(results) if self.sharding else 0):
+        pieces = rows.chunk(count) if count > 1 else [rows]
+        most = self.sharding.most(len(pieces)) if self.sharding else 0
+        results = [function(piece) for piece in pieces]
+        for _ in range(most - len(pieces)):
             function(rows[:1])  # Other ranks have more rows, and need this one's shards for them.
         if count == 1:
             return results[0]
@@ -342,9 +362,9 @@ class AgentInternals:
 
     def inference(self) -> Inference:
         """What acts on raw observations with this agent's own policy."""
-        spec = self.spec
-        owner = nn.ModuleList([self.module, self.acting]) if self.sharding else self.module
-        return Inference(self.acting, spec, self.agent.lr.value, self._estimates, owner)
+        spec, policy = self.spec, self.acting
+        owner = nn.ModuleList([self.module, policy]) if self.sharding else self.module
+        return Inference(policy, spec, self.agent.lr.value, self._estimates, owner)
 
     def playing(self, observations: Observation, player: PlayerName) -> tuple[Inference, Observation]:
         """Who acts on a batch of raw observations, and those as it takes them."""
@@ -376,7 +396,8 @@ class AgentInternals:
         shared = (*placed, agent.frames, agent.is_warm, criteria)
         views = []
         for member in self.members.values():
-            steps = functools.partial(agent_steps, member.agent, needs := member.all_needs())
+            needs = member.all_needs()
+            steps = functools.partial(agent_steps, member.agent, needs, member.store_features)
             views.append(AgentView(needs, member.inference(), steps, *shared))
         return self.group.view(views) if self.group else views[0]
 

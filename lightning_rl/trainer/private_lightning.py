@@ -2,6 +2,7 @@
 
 import contextlib
 import datetime
+import traceback
 import types
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -29,6 +30,13 @@ def has_trainer(module: LightningModule) -> bool:
     return module._trainer is not None
 
 
+def coming_checkpoint(trainer: Trainer) -> Any:
+    """The path that the running stage is about to load, if any. `ckpt_path` is set only once it does."""
+    run = Trainer._run.__code__
+    frames = (frame.f_locals for frame, _ in traceback.walk_stack(None) if frame.f_code is run)
+    return next((local["ckpt_path"] for local in frames if local["self"] is trainer), None)
+
+
 def has_begun(logger: CSVLogger) -> bool:
     """Whether a logger has opened its folder."""
     return logger._experiment is not None
@@ -53,6 +61,17 @@ def pass_to_next_batch(trainer: Trainer) -> bool:
     progress.increment_ready()
     progress.increment_started()
     return True
+
+
+def skip_batches(trainer: Trainer, count: int) -> None:
+    """Let this batch stand for `count` more within its epoch, up to the next validation or the last one."""
+    fetcher: Any = trainer.fit_loop._data_fetcher
+    progress = trainer.fit_loop.epoch_loop.batch_progress
+    left = int(trainer.num_training_batches) - progress.current.ready
+    counted = progress.total if trainer.check_val_every_n_epoch is None else progress.current
+    count = int(min(count, left, -counted.ready % (trainer.val_check_batch or 1)))
+    fetcher.fetched += count
+    progress.increment_by(count, is_last_batch=count == left)
 
 
 def saves_often(callback: object) -> bool:

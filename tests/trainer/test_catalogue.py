@@ -80,8 +80,8 @@ REFUSED_CALLBACKS = {
     "SpikeDetection": (),
 }
 SHARDING = [name for name in SHIPPED if re.match("fsdp|deepspeed", name)]
-LOW = ["16-true", "bf16-true", "transformer-engine", "transformer-engine-float16"]
-SHARDING_CLASSES = ["FSDPStrategy", "DeepSpeedStrategy", "ModelParallelStrategy"]
+LOW = ["16-true", "transformer-engine", "transformer-engine-float16"]
+SHARDING_CLASSES = ["FSDPStrategy", "DeepSpeedStrategy"]
 REFUSED = [*SHARDING, *SHARDING_CLASSES, *LOW, "Tuner.lr_find", "Tuner.scale_batch_size"]
 
 
@@ -111,12 +111,12 @@ def test_the_command_refuses_sharding(name, capsys):
 
 @checks(*SHARDING_CLASSES)
 def test_a_sharding_class_is_refused(name):
-    # Two of them need a GPU or a package to be made, so a plain strategy takes on the class.
+    # They need a GPU or a package to be made, so a plain strategy takes on the class.
     fitted = trainer(strategy="ddp")
     fitted.strategy.__class__ = type(name, (getattr(strategies, name),), {"precision_plugin": Precision()})
     agent = PPO()
     agent.trainer = fitted
-    with pytest.raises(RLError, match=rf"{name} shards.*Use ddp"):
+    with pytest.raises(RLError, match=rf"{name} takes over.*Use ddp.*fsdp2"):
         agent.configure_callbacks()
 
 
@@ -433,9 +433,10 @@ def test_profilers_have_entries_for_collecting_and_updating(name):
 # Precisions and strategies.
 
 
-@checks("32-true", "64-true", "bf16-mixed", "16-mixed")
+@checks("32-true", "64-true", "bf16-mixed", "16-mixed", "bf16-true")
 def test_products_run_in_the_precision(name):
     dtypes, agent = set(), PPO(**SMALL).build_networks(data_for("CartPole-v1", 1))
+    agent.critic.body[0].requires_grad_(name != "bf16-true")
     agent.critic.body[0].register_forward_hook(lambda _, __, output: dtypes.add(output.dtype))
     run(agent=agent, frames=32, **float16(8.0) if name == "16-mixed" else {"precision": name})
     assert dtypes == {getattr(torch, {"b": "bfloat16"}.get(name[0], f"float{name[:2]}"))}
@@ -447,6 +448,7 @@ def test_one_device(name):
     assert_same(run(strategy=strategy)[0], run()[0])
 
 
+CHECKED.add("ModelParallelStrategy")  # By tests/integration/distributed/test_sharded.py.
 DDP = [*sorted(name for name in SHIPPED if name.startswith("ddp")), "DDPStrategy"]
 FROM_A_PARENT = [name for name in DDP if re.match("ddp_(fork|notebook|spawn)", name)]
 

@@ -23,7 +23,7 @@ from lightning.pytorch.utilities import grad_norm
 from torch import nn
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel
 
-from lightning_rl import DQN, PPO, SAC, Criterion, Extension, RLError, RLModule, default_callbacks
+from lightning_rl import DQN, MLP, PPO, SAC, Criterion, Extension, RLError, RLModule, default_callbacks
 from lightning_rl.core.shards import is_sharded, local, whole
 from tests.helpers import AGENTS, REPLAY, ROLLOUT, SMALL, assert_same, data_for, fit, mlp, tiny, trainer
 from tests.internals import engine_of
@@ -69,6 +69,17 @@ def same_as_ddp(name, options=(), **sizes):
     return beside_ddp(lambda: tiny(name, **options)[0], env, frames, **own | sizes)
 
 
+def in_float64(name):
+    """A world model's gradients magnify rounding, so it is compared where there is next to none."""
+    _, env, sizes = tiny(name)
+
+    def make():
+        agent = tiny(name, **SGD, max_grad_norm=0.3)[0]
+        return agent.build_networks(data_for(env, 200, **sizes)).double()
+
+    beside_ddp(make, env, 160, atol=1e-10, **sizes)
+
+
 def team(case):
     from tests.multiagent.combinations import CASES, IMAGE, Crowd
 
@@ -91,7 +102,8 @@ class Hooked(SAC):
         (2 * loss).backward()
 
     def on_before_optimizer_step(self, optimizer):
-        self.log("norm", float(whole(grad_norm(self, 2)["grad_2.0_norm_total"])))
+        gradients = [p.grad for p in self.parameters() if p.grad is not None]
+        self.log("norm", whole(nn.utils.get_total_norm(gradients)))
 
     def configure_gradient_clipping(self, optimizer, *_):
         self.clip_gradients(optimizer, 0.2, "norm")
@@ -112,14 +124,23 @@ class Meddler(L.Callback):
         if trainer.global_step == 12:
             assert torch.equal(self.frozen, local(first.weight))
             first.requires_grad_(True)
-            with torch.no_grad():
-                last.weight.mul_(-3)
-        if trainer.is_global_zero:
+            last.weight.data.mul_(-3)
+            agent.actor.network.body.gain = 0.1
+            if is_sharded(last.weight):
+                with pytest.raises(RLError, match="weights have been edited"):
+                    agent.act(np.zeros(3, np.float32))
+        elif trainer.is_global_zero:
             agent.act(np.zeros(3, np.float32))
 
 
 def meddling():
-    same_as_ddp("SAC", with_trainer=lambda: {"callbacks": [Meddler()]})
+    class Body(MLP):
+        gain = 1.0
+
+        def forward(self, x):
+            return self.gain * super().forward(x)
+
+    same_as_ddp("SAC", {"network": Body}, with_trainer=lambda: {"callbacks": [Meddler()]})
 
 
 def frozen_and_tied():
@@ -226,9 +247,11 @@ def takes_over():
 
 
 def whole_run():
-    """The default callbacks, workers and episodes of unequal lengths, then a test of the best weights."""
+    """The default callbacks, workers and episodes of unequal lengths, then a test."""
     agent = PPO(hidden=[300, 300], lr=1e-3, extensions=["RND"])
-    data = data_for("CartPole-v1", 768, num_envs=2, workers=1, val_episodes=3, frames_per_epoch=256, **ROLLOUT)
+    data = data_for(
+        "CartPole-v1", 768, num_envs=2, workers=1, val_episodes=3, frames_per_epoch=256, **ROLLOUT
+    )
     fitted = trainer(**sharded(), callbacks=default_callbacks("run")[:2])
     fitted.fit(agent, data)
     assert (os.path.isdir("run/last.ckpt"), os.path.isfile("run/best.ckpt")) == (True, True)
@@ -239,11 +262,31 @@ def whole_run():
     assert result == trainer(**ddp()).test(best, data, verbose=False)[0]
     observations = torch.randn(20, 4)
     assert torch.equal(agent(observations).cpu(), best(observations))
-    with pytest.raises(RLError, match="predict calls a sharded Linear"):
+    with pytest.raises(RLError, match="predict calls a sharded network"):
         agent.predict(observations)
-    fresh = PPO(hidden=[300, 300], extensions=["RND"])
+    fresh = PPO(hidden=[300, 300], lr=1e-3, extensions=["RND"])
     trainer(**sharded()).validate(fresh, data, ckpt_path="run/last.ckpt", verbose=False)
     assert_same(state(fresh), state(PPO.load_from_checkpoint("run/last.ckpt")))
+
+
+def links_and_leftovers():
+    """A save replaces a link, and not the folder that it leads to, and clears what a killed one left."""
+    if dist.get_rank() == 0:
+        pathlib.Path("step=12.ckpt.partial").touch()
+        pathlib.Path("last.ckpt.partial").mkdir()
+    saver = ModelCheckpoint(".", "{step}", every_n_train_steps=12, save_last="link")
+    _, fitted = fit(DQN(**SMALL), "CartPole-v1", 120, None, sharded() | {"callbacks": [saver]}, **REPLAY)
+    assert os.path.islink("last.ckpt")
+    fitted.save_checkpoint("last.ckpt")
+    assert [DQN.load_from_checkpoint(name).frames for name in ("step=12.ckpt", "last.ckpt")] == [96, 120]
+    assert not list(pathlib.Path().glob("*.partial"))
+    # A fixed name that is behind last.ckpt is set aside, while the run resumes from it.
+    fitted.strategy.barrier()
+    if dist.get_rank() == 0:
+        os.rename("step=12.ckpt", "fixed.ckpt")
+    savers = [ModelCheckpoint(".", "fixed", save_last=True, enable_version_counter=False)]
+    fit(DQN(**SMALL), "CartPole-v1", 120, "fixed.ckpt", sharded() | {"callbacks": savers}, **REPLAY)
+    assert os.path.isdir("earlier/0/fixed.ckpt")
 
 
 def asynchronous():
@@ -256,12 +299,18 @@ def hollow():
     class Measured(DQN):
         def build(self, networks):
             actor = super().build(networks)
+            for index in (2, 4):
+                self.register_buffer(f"first_{index}", actor.network.body[index].weight.detach().clone())
+            self.total = actor.network.body[2].weight.detach().sum()
             held = {p.data_ptr(): p.numel() for p in (*actor.parameters(), *self.target.parameters())}
             sizes.append(sum(held.values()))
             return actor
 
     sizes = []
-    beside_ddp(lambda: Measured(hidden=[256] * 5, target_every=7, **SGD), "CartPole-v1", 200, **REPLAY)
+    agent = beside_ddp(
+        lambda: Measured(hidden=[256] * 5, target_every=7, **SGD), "CartPole-v1", 200, **REPLAY
+    )
+    torch.testing.assert_close(agent.total, agent.first_2.sum().cpu())
     assert sizes[1] == sizes[0] if dist.get_rank() == 0 else sizes[1] < sizes[0] / 6
 
 
@@ -288,8 +337,14 @@ def refusals():
 
     class Replace(L.Callback):
         def on_train_batch_end(self, trainer, agent, *_):
-            agent.actor.network.body[1] = nn.PReLU()
+            agent.actor.network.body[0] = nn.Linear(4, 16)
 
+    class Norms(L.Callback):
+        def on_before_optimizer_step(self, trainer, agent, optimizer):
+            grad_norm(agent, 2)
+
+    refused("cannot do on sharded tensors", DQN(**SMALL), [Norms()])
+    refused("cannot do on sharded tensors", DQN(**SMALL, optimizer="Adafactor"))
     refused("compile needs whole networks", DQN(compile=True))
     refused("gradient_backend needs whole", DQN(gradient_backend="StrategyBackend"))
     refused("WeightAveraging needs whole", DQN(), [WeightAveraging()])
@@ -301,11 +356,12 @@ def refusals():
     )
     refused("MLP has no layer '4'", Parallel(**SMALL), tensor_parallel_size=2)
     refused("must return a dictionary", units(lambda self: [self.actor]))
+    refused("QNetwork returns a", units(lambda self: {self.actor: None, self.actor.network: None}))
     refused("gives no unit", units(lambda self: {}))
     refused("a ModuleList is not", units(lambda self: {self.actor.network.encoder.parts: None}))
     refused("target follows a part of a unit", units(lambda self: {self.actor: None}))
     refused("reads a sharded weight without calling", DQN(network=Reader))
-    refused("The criterion .*q calls a sharded Linear", DQN(**SMALL, extensions=[Judge()]))
+    refused("The criterion .*q calls a sharded network", DQN(**SMALL, extensions=[Judge()]))
     refused("layers of a sharded policy cannot be replaced", DQN(**SMALL), [Replace()])
     fit(agent := DQN(**SMALL), "CartPole-v1", 48, None, sharded(), **REPLAY)
     with pytest.raises(RLError, match="an earlier Trainer has sharded this agent"):
@@ -316,12 +372,15 @@ def mixed():
     same_as_ddp("SAC", with_trainer=lambda: {"precision": "bf16-mixed"}, atol=1e-3)
 
 
+#: Their networks and objectives are of the same kinds as others'.
+ALIKE = ("TQC", "DroQ", "SimBa", "FastTD3", "QR-DQN", "TD3BC")
 RESET = {"class": "PeriodicReset", "every": 8}
-CASES = {name: partial(same_as_ddp, name) for name in AGENTS}
+CASES = {name: partial(same_as_ddp, name) for name in AGENTS if name not in ALIKE}
 CASES |= {f"team-{name}": partial(team, name) for name in ("ranks", "ranks-replay", "self-play", "sac")}
 CASES |= {
+    "DreamerV3": partial(in_float64, "DreamerV3"),
     "Adam": partial(same_as_ddp, "TD3", {"optimizer": "AdamW", "lr": 1e-3}),
-    "Adafactor": partial(resume, "DQN", {"optimizer": "Adafactor"}),
+    "RMSprop": partial(resume, "DQN", {"optimizer": "RMSprop"}),
     "GRU": partial(same_as_ddp, "DQN", {"memory": "GRU", "sequence_length": 4, "burn_in": 2}),
     "Attention": partial(same_as_ddp, "PPO", {"memory": "Attention", "sequence_length": 4}),
     "extensions": partial(same_as_ddp, "SAC", {"extensions": ["RND", "CorrelatedNoise", RESET]}),
@@ -332,7 +391,7 @@ CASES |= {
     "resume-file": partial(resume, "SAC", save_distributed_checkpoint=False),
 }
 OWN = [hooks, meddling, frozen_and_tied, microbatches, chosen_units, tensor_parallel, whole_run, asynchronous]
-CASES |= {case.__name__: case for case in (*OWN, hollow, refusals, mixed, takes_over)}
+CASES |= {case.__name__: case for case in (*OWN, hollow, refusals, mixed, links_and_leftovers, takes_over)}
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
