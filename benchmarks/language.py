@@ -89,7 +89,7 @@ def trl_steps(prompts: list[str], replies: int, tokens: int, steps: int) -> list
             beta=0.0,
             use_cpu=True,
             bf16=False,
-            gradient_checkpointing=False,
+            activation_checkpointing=False,
             model_init_kwargs={"dtype": "float32"},
             save_strategy="no",
             logging_strategy="no",
@@ -154,10 +154,10 @@ def arithmetic(options: argparse.Namespace) -> None:
 
 
 def game(options: argparse.Namespace) -> None:
-    """The share of the seven numbers that are found. Three different guesses that ignore the hints find 43%."""
+    """The share of the seven numbers that are found. Guesses that ignore the hints find at most 43%."""
     actor = LanguageModel(MODEL, lora=16, max_new_tokens=2, max_prompt_tokens=96)
     agent = GRPO(actor=actor, lr=options.lr, normalize_advantages=False, drop_equal_groups=True)
-    sizes = {"group_size": 8, "num_envs": 56, "total_frames": options.frames, "frames_per_log": 300}
+    sizes = {"group_size": 8, "num_envs": 56, "total_frames": options.frames, "frames_per_log": 500}
     data = RLDataModule(GuessNumber, **sizes, val_episodes=0, test_episodes=7, seed=options.seed)
     before_and_after(agent, data, options.folder)
 
@@ -178,7 +178,7 @@ if __name__ == "__main__":
         "--room", type=int, help="Also test the untrained model with so many tokens."
     )
     each[game].add_argument("--lr", type=float, default=2e-4)
-    for run, frames in ((arithmetic, None), (game, 12_000)):
+    for run, frames in ((arithmetic, None), (game, 10_000)):
         each[run].add_argument("--frames", type=int, default=frames)
         each[run].add_argument("--seed", type=int, default=0)
         each[run].add_argument("--folder", default="language_logs")

@@ -54,7 +54,7 @@ class _Batch:
 
     logits: Tensor
 
-    def __init__(self, model: Any, prompts: Sequence[Sequence[int]], *, share: bool) -> None:
+    def __init__(self, model: Any, prompts: Sequence[tuple[int, ...]], *, share: bool) -> None:
         self._model, self._cache = model, None
         # The first and the last in sorted order have no more in common than all have.
         shared = min(common_length(min(prompts), max(prompts)), min(map(len, prompts)) - 1)

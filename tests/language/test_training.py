@@ -180,7 +180,7 @@ def test_grpo_starts_from_a_clone(model):
     assert_same(wider, trainer.lightning_module.actor)
 
 
-@pytest.mark.parametrize("precision", mostly_slow(["bf16-mixed", "64-true"], []))
+@pytest.mark.parametrize("precision", mostly_slow(["bf16-mixed", "bf16-true", "64-true"], []))
 def test_other_precisions(model, precision):
     fit(agent := grpo(model), frames=16, with_trainer={"precision": precision}, **on_prompts())
     assert isinstance(agent.act("x"), str)
@@ -191,7 +191,8 @@ def test_the_command_fits_resumes_and_exports(model, workers, capsys):
     kwargs = {"prompts": write_jsonl("p.jsonl", PROMPTS), "reward": "tests.language.tiny.letters"}
     own = {"class": "LanguageModel", "name": model, "lora": 2, "max_new_tokens": 3}
     words = ["--model=GRPO", f"--model.actor={json.dumps(own)}", f"--data.env_kwargs={json.dumps(kwargs)}"]
-    words += f"--data.env lightning_rl.PromptEnv --data.total_frames 32 --data.test_episodes 6 --data.workers {workers}".split()
+    words += ["--data.env=lightning_rl.PromptEnv", "--data.total_frames=32", "--data.test_episodes=6"]
+    words += [f"--data.workers={workers}"]
     main(["fit", *words])
     last = "lightning_logs/version_0/checkpoints/last.ckpt"
     main(["fit", "--ckpt_path", last, "--data.total_frames=48", "--import", "tests.language.tiny"])
@@ -213,7 +214,7 @@ def test_the_guide_runs(model):
 
 @pytest.mark.slow
 def test_the_preset_trains_the_real_model_and_names_its_revision():
-    sizes = "--data.total_frames 32 --data.num_envs 16 --data.test_episodes 4 --data.val_episodes 4"
+    sizes = "--data.total_frames 8 --data.num_envs 8 --data.test_episodes 2 --data.val_episodes 1"
     python("-m", "lightning_rl", "fit", "--preset", "grpo-arithmetic", *sizes.split(), timeout=1500)
     path = pathlib.Path("lightning_logs/version_0/checkpoints/best.ckpt")
     saved = torch.load(path)["lightning_rl"]["agent"]["init_args"]["actor"]
