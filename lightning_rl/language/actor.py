@@ -54,7 +54,7 @@ class LanguageModel(Actor):
 
     def __init__(
         self,
-        name: str | os.PathLike[str],
+        name: str | os.PathLike[str] = "",
         *,
         revision: str | None = None,
         lora: int | None = None,
@@ -65,6 +65,10 @@ class LanguageModel(Actor):
         generator: Component | ReplyGenerator = ReplyGenerator,
     ) -> None:
         super().__init__()
+        if not (name and isinstance(name, (str, os.PathLike))):
+            raise ConfigError(
+                "LanguageModel needs a name: that of a model on the Hugging Face Hub, or a folder."
+            )
         self.lora = None if lora is None else check_int("lora", lora)
         if lora_modules is not None and (lora is None or isinstance(lora_modules, str) or not lora_modules):
             raise ConfigError(f"lora_modules needs lora, and must be a list of names; got {lora_modules!r}.")

@@ -29,6 +29,8 @@ class ModelFiles:
 
     def __init__(self, name: str, revision: str | None) -> None:
         transformers, self.name = require("transformers", "language", "LanguageModel"), name
+        if (name.startswith(".") or os.path.isabs(name)) and not os.path.isdir(name):
+            raise ConfigError(f"LanguageModel: there is no folder {name}.")
         if revision and os.path.isdir(name):
             raise ConfigError(f"revision applies to a model on the Hub, and {name} is a folder.")
         if os.path.isfile(os.path.join(name, "adapter_config.json")):

@@ -188,5 +188,6 @@ def test_files_that_are_no_whole_model_are_refused():
     with pytest.raises(ConfigError, match=r"no weights for model\.layers\.2"):
         ready(folder)
     pathlib.Path("empty").mkdir()
-    with pytest.raises(ConfigError, match="cannot load empty"):
-        actor("empty")
+    for name, message in {"empty": "cannot load empty", "./none": "no folder", "": "needs a name"}.items():
+        with pytest.raises(ConfigError, match=message):
+            actor(name)
