@@ -42,6 +42,7 @@ nav:
       - offline.md
       - several-agents.md
       - groups.md
+      - language-models.md
       - few-frames.md
       - pretrained.md
       - extensions.md
@@ -70,6 +71,7 @@ nav:
           - reference/extensions.md
           - reference/authoring.md
           - reference/networks.md
+          - reference/language.md
           - reference/maths.md
           - reference/tools.md
       - CHANGELOG.md

@@ -48,6 +48,10 @@ from .extensions.lagrangian import Lagrangian as Lagrangian
 from .extensions.periodic_reset import PeriodicReset as PeriodicReset
 from .extensions.random_shift import RandomShift as RandomShift
 from .extensions.rnd import RND as RND
+from .language.actor import LanguageModel as LanguageModel
+from .language.arithmetic import ArithmeticEnv as ArithmeticEnv
+from .language.generation import ReplyGenerator as ReplyGenerator
+from .language.prompts import PromptEnv as PromptEnv
 from .losses.grpo import (
     group_advantages as group_advantages,
     token_kl as token_kl,

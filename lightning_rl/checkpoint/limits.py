@@ -1,8 +1,9 @@
 """Comparing the sizes that a checkpoint states with what it holds, before anything is allocated."""
 
 import contextlib
+import contextvars
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import fsspec
@@ -17,6 +18,7 @@ _FACTORIES = {torch.empty, torch.zeros, torch.ones, torch.full, torch.rand, torc
 _FACTORIES |= {torch.eye, torch.linspace}
 # What a tensor costs beside its numbers, together with the module around it.
 _OVERHEAD = 2048
+_is_lifted = contextvars.ContextVar("is_lifted", default=False)
 
 
 def size_limit(path: str | os.PathLike[str] | None) -> int | None:
@@ -43,7 +45,7 @@ class _Within(TorchFunctionMode):
         self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        if func in _FACTORIES and "out" not in kwargs:
+        if func in _FACTORIES and "out" not in kwargs and not _is_lifted.get():
             sizes = {key: value for key, value in kwargs.items() if key not in ("generator", "pin_memory")}
             shape_only = func(*args, **sizes | {"device": "meta"})
             self._left -= shape_only.nbytes + _OVERHEAD
@@ -55,6 +57,16 @@ class _Within(TorchFunctionMode):
 def within(allowed: int | None) -> contextlib.AbstractContextManager[Any]:
     """A context in which new tensors may take `allowed` bytes in all, or any number if that is None."""
     return contextlib.nullcontext() if allowed is None else _Within(allowed)
+
+
+@contextlib.contextmanager
+def lifted() -> Iterator[None]:
+    """A context whose tensors count towards no limit, for weights that come from files of their own."""
+    token = _is_lifted.set(True)
+    try:
+        yield
+    finally:
+        _is_lifted.reset(token)
 
 
 def check_spaces(spec: EnvSpec, allowed: int | None) -> None:

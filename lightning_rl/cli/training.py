@@ -254,20 +254,22 @@ class RLCLI(LeavesCheckpointUnread, LightningCLI):
 
 
 def _summary(result: Mapping[str, float], episodes: int) -> Iterator[str]:
+    shown = {key: f"{value:.{1 if abs(value) >= 2 else 3}f}" for key, value in result.items()}
+
     def interval(key: str) -> str:
         has_one = f"{key}_low" in result
-        return f"95% interval: {result[f'{key}_low']:.1f} to {result[f'{key}_high']:.1f}" if has_one else ""
+        return f"95% interval: {shown[f'{key}_low']} to {shown[f'{key}_high']}" if has_one else ""
 
     if "test/return" in result:
-        yield f"Test return: {result['test/return']:.1f} (mean of {episodes} episodes)"
+        yield f"Test return: {shown['test/return']} (mean of {episodes} episodes)"
         if line := interval("test/return"):
             yield line
     for key in (key for key in result if key.endswith("/return") and f"{key[:-6]}length" in result):
         if name := key[len("test/") : -len("/return")]:
-            yield f"  {name}: {result[key]:.1f}. {interval(key)}"
+            yield f"  {name}: {shown[key]}. {interval(key)}"
     if (key := "test/estimated_return") in result:
-        yield f"Estimated test return: {result[key]:.1f}. {interval(key)}"
-        yield f"The logged policy's: {result['test/logged_return']:.1f}"
+        yield f"Estimated test return: {shown[key]}. {interval(key)}"
+        yield f"The logged policy's: {shown['test/logged_return']}"
 
 
 def _strategy_flag(strategy: ModelParallelStrategy) -> str:

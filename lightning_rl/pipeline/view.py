@@ -9,6 +9,7 @@ import torch
 from lightning_rl.core.aliases import StateDict
 from lightning_rl.core.fields import Fields
 from lightning_rl.core.ranks import Ranks
+from lightning_rl.envs.codec import codec_of
 from lightning_rl.needs import Criterion, Needs
 from lightning_rl.pipeline.config import DataConfig
 from lightning_rl.policy.inference import Inference
@@ -96,6 +97,6 @@ class AgentView:
 
 
 def is_small(networks: torch.nn.Module) -> bool:
-    """Whether there is no convolution, and fewer than `SMALL` parameters are trained."""
-    convolves = any(isinstance(module, torch.nn.Conv2d) for module in networks.modules())
-    return not convolves and sum(p.numel() for p in networks.parameters() if p.requires_grad) < SMALL
+    """Whether there is no convolution or codec, and fewer than `SMALL` parameters are trained."""
+    is_heavy = any(isinstance(module, torch.nn.Conv2d) or codec_of(module) for module in networks.modules())
+    return not is_heavy and sum(p.numel() for p in networks.parameters() if p.requires_grad) < SMALL

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_rl.core.fields import MASK, action_dtype, observation_dtype
+from lightning_rl.envs.codec import codec_of
 from lightning_rl.errors import ConfigError
 from lightning_rl.networks.builder import Actor, HeadActor
 from lightning_rl.networks.heads import CategoricalHead, DeterministicHead, GaussianHead, TanhGaussianHead
@@ -30,6 +31,9 @@ def copy_policy(old: Policy, new: Policy, *, spread: bool) -> list[str]:
         new: One on the same device, with the same type of floats.
         spread: Whether a Gaussian's learnt standard deviation is copied too.
     """
+    if codec_of(new.actor):  # Its spaces are of its own making, and may be wider than before.
+        _load(new.actor, old.actor.state_dict())
+        return ["the actor"]
     spec, is_box = new.spec, old.spec.action.is_box and new.spec.action.is_box
     if isinstance(new.actor, Actor) and old.spec.action != spec.action:  # Its state may hold the old bounds.
         raise ConfigError(f"its action is {old.spec.action} against {spec.action}, and the actor is yours.")

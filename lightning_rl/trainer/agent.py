@@ -21,6 +21,7 @@ from lightning_rl.core.aliases import Observation, PlayerName
 from lightning_rl.core.fields import Step
 from lightning_rl.core.ranks import Ranks
 from lightning_rl.core.seeds import isolated
+from lightning_rl.envs.codec import codec_of
 from lightning_rl.errors import ConfigError, RunError, check_int
 from lightning_rl.needs import Needs, Sequences
 from lightning_rl.networks.bfloat16 import check_none_trained
@@ -36,7 +37,7 @@ from lightning_rl.pipeline.view import AgentView, is_small
 from lightning_rl.plugins import plugin
 from lightning_rl.policy.inference import Inference
 from lightning_rl.policy.policy import Policy
-from lightning_rl.policy.probing import check_actor
+from lightning_rl.policy.probing import check_actor, check_coded
 from lightning_rl.postproc.chain import ChunkStep
 from lightning_rl.schedules import Scheduled
 from lightning_rl.specs import EnvSpec, Key
@@ -134,6 +135,9 @@ class AgentInternals:
         self.architecture = Architecture.of(
             shape, given["critic_network"], given["critic_keys"], agent.mlp_options
         )
+        if codec_of(self.architecture.actor) and "actor" in agent.arguments:
+            # It may have pinned down what it was given, such as the version of its files.
+            agent.arguments["actor"] = names.describe(self.architecture.actor)
         if self.architecture.memory:
             around = (
                 (0, 0) if agent.on_policy else (check_int("burn_in", given["burn_in"], 0), agent.n_step - 1)
@@ -216,6 +220,7 @@ class AgentInternals:
                     f"actor does not apply to {name}, whose losses read the inside of its own. Set network "
                     "or encoders, or use PPO, SAC, BC or IQL."
                 )
+            check_coded(agent.policy, name, has_critic=networks.has_critic, compiled=self.compiled)
             if not self.is_hollow:
                 check_actor(agent.policy, networks.actor_needs, name)
         target = next((module for module in agent.own_modules() if isinstance(module, Target)), None)

@@ -18,6 +18,7 @@ from lightning_rl.core.ranks import Ranks
 from lightning_rl.core.seeds import derive, isolated
 from lightning_rl.datasets.columns import stored_form
 from lightning_rl.envs.calls import Call
+from lightning_rl.envs.codec import codec_of
 from lightning_rl.errors import ConfigError, RunError
 from lightning_rl.needs import Needs
 from lightning_rl.pipeline.assembly import Assembly, obstacle_to_groups, plan_cpus
@@ -117,6 +118,7 @@ class DataInternals:
         if not (inputs.has_spaces or needs.on_policy):
             given = dataclasses.replace(given, offline=True)
         self.resources.callback(inputs.release)
+        inputs.translate_with(codec_of(agent.architecture.actor))
         num_envs = inputs.open_env(given, needs)
         given = self._with_groups(inputs.fitted(given), agent, needs, stage)
         self.settings = given.resolve(needs, num_envs, seed, self.ranks.size, 0)

@@ -21,6 +21,7 @@ from lightning_rl.trainer.essentials import KeepsEssentials, essential
 from lightning_rl.trainer.fit import Fit
 from lightning_rl.trainer.precision import adapt_precision
 from lightning_rl.trainer.reporting import log_settings
+from lightning_rl.trainer.samples import log_samples
 
 
 class TrainerHooks(KeepsEssentials, LightningModule):
@@ -183,6 +184,8 @@ def _evaluate(agent: AgentInternals, stage: str, episodes: int) -> None:
     evaluation = data.play(agent, stage, range(1 if is_quick else episodes))
     if stage == "val":
         data.validated = evaluation.episodes
+    if data.inputs.codec:
+        log_samples(trainer, stage, agent.agent.frames, evaluation.samples)
     private_lightning.set_logger_step(trainer, agent.agent.frames)
     for name, value in evaluation.metrics.items():
         shown = name in ("return", "estimated_return")

@@ -7,6 +7,8 @@ from tests.conftest import ROOT
 
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").rglob("*.md"))]
 GUIDE = ROOT / "docs/applied.md"
+#: Their code has tests of its own.
+APART = (GUIDE, ROOT / "docs/language-models.md")
 
 
 def code_of(page):
@@ -31,7 +33,7 @@ def test_the_applied_guide_at_full_size():
     assert found["orders"][0] >= 5 and found["orders"][1] == 0
 
 
-@pytest.mark.parametrize("page", [p for p in PAGES if code_of(p) and p != GUIDE], ids=lambda p: p.name)
+@pytest.mark.parametrize("page", [p for p in PAGES if code_of(p) and p not in APART], ids=lambda p: p.name)
 @pytest.mark.filterwarnings("ignore:learning_starts is not below")
 def test_the_code_of_a_page_runs(page):
     if page.name == "several-agents.md":

@@ -14,7 +14,7 @@ from tests.helpers import python
 
 #: Packages of the extras that can be hidden from a process. Lightning finds others by their metadata.
 OPTIONAL = "imageio minari mpe2 mujoco onnxruntime onnxscript optuna pandas pettingzoo pyarrow torchrl"
-OPTIONAL += " huggingface_hub timm transformers"
+OPTIONAL += " huggingface_hub timm transformers peft"
 
 
 def test_every_public_name_and_the_command_work_without_the_extras():
@@ -67,6 +67,10 @@ FEATURES = {
     "tables": (
         f"import pandas\npandas.DataFrame({TABLE}).to_excel('log.xlsx', index=False)\n"
         "main('fit --data.dataset log.xlsx --data.held_out 0 --data.total_frames 50'.split())",
+        "last.ckpt",
+    ),
+    "language": (
+        fit("grpo-arithmetic", "--data.val_envs=null", "--data.total_frames=32"),
         "last.ckpt",
     ),
     "torchrl": (
