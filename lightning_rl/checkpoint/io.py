@@ -152,7 +152,8 @@ def write(checkpoint: Checkpoint, path: str | os.PathLike[str], **storage_option
         if _is_folder(path):
             _commit(checkpoint, os.fspath(path), "")
         else:
-            _discard(f"{path}.partial")
+            if os.path.isdir(partial := f"{path}.partial"):  # A killed write of shards has left it.
+                shutil.rmtree(partial)
             with _replacing(path, **storage_options) as file:
                 torch.save(checkpoint, file)
 

@@ -112,7 +112,7 @@ class GroupCollector(Collector):
         return {"groups_without_signal": alike / groups} if groups else {}
 
     def state_dict(self) -> StateDict:
-        return {"envs": self.envs.state_dict(), "recent": list(self._recent)}
+        return {"envs": self.envs.state_dict(), "groups": self.groups, "recent": list(self._recent)}
 
     def restore(self, state: StateDict, seeds: Sequence[int]) -> int:
         self.envs.restore(state["envs"], seeds)

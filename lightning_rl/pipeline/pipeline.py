@@ -212,7 +212,6 @@ class Pipeline:
         keep = self.settings.save_buffer and not self.settings.passes  # A rollout ends with its cycle.
         return {
             "num_envs": self.settings.num_envs,
-            "groups": self.source.groups if isinstance(self.source, GroupCollector) else 0,
             "filled": self._filled,
             "dataset": self._fingerprint,
             "credit": self._credit,
@@ -235,7 +234,8 @@ class Pipeline:
         """
         self.frames = frames
         if isinstance(self.source, GroupCollector):  # Without the count, go on from the most that it can be.
-            self.source.groups = (saved and saved[0].get("groups")) or frames // self.settings.group_size
+            before = saved[0]["source"]["state"] if saved else {}
+            self.source.groups = before.get("groups", frames // self.settings.group_size)
         for name, waited in (saved[0]["info_waited"] if saved else {}).items():
             if name in self._awaited.waited:
                 self._awaited.waited[name] = waited

@@ -21,6 +21,7 @@ def test_every_public_name_and_the_command_work_without_the_extras():
     words = "fit --preset ppo-cartpole --data.total_frames 256 --data.test_episodes 2 --data.val_episodes 2"
     code = f"""
 import sys
+import torchmetrics  # It finds transformers by its metadata, and imports it.
 sys.modules.update(dict.fromkeys({OPTIONAL.split()}))  # Importing any of them now fails.
 from lightning_rl import *
 from lightning_rl.cli.main import main

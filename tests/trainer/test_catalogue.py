@@ -106,7 +106,7 @@ def test_the_command_refuses_sharding(name, capsys):
         main(
             f"fit --model PPO --data.env CartPole-v1 --data.total_frames 9 --trainer.strategy {name}".split()
         )
-    assert f"{name} shards" in capsys.readouterr().err
+    assert re.search(f"{name} takes over.*--trainer.strategy fsdp2", capsys.readouterr().err)
 
 
 @checks(*SHARDING_CLASSES)

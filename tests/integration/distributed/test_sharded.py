@@ -12,8 +12,9 @@ import time
 import pytest
 import torch
 
-from lightning_rl import SAC, CheckpointError, RLModule, export
+from lightning_rl import SAC, RLModule, export
 from lightning_rl.checkpoint import io, limits
+from lightning_rl.errors import CheckpointError
 from tests.helpers import REPLAY, assert_same, data_for, fit, mostly_slow, python, tiny, trainer
 from tests.integration.distributed.sharded import CASES
 from tests.integration.distributed.test_ranks import finish, start
@@ -117,6 +118,7 @@ SAVES_AGAIN = """
 import resource, signal, sys
 from lightning.pytorch.strategies import ModelParallelStrategy
 from lightning_rl import SAC
+from lightning_rl.errors import CheckpointError
 from tests.helpers import REPLAY, fit
 options = {"strategy": ModelParallelStrategy(), "devices": 1}
 _, trainer = fit(SAC(hidden=[4]), "Pendulum-v1", 6000, None, options, **REPLAY | {"learning_starts": 5996})
