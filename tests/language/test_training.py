@@ -133,6 +133,39 @@ def test_two_ranks_agree_and_resume_exactly_whole_and_sharded(lora):
     assert first == second == ["ddp", "sharded", "recomputed"]
 
 
+DEADLY = """
+import itertools, os, signal
+from tests.language.tiny import letters
+calls = itertools.count()
+
+def reward(reply, row):
+    if os.environ.get("DIES") == os.environ.get("LOCAL_RANK", "0") and next(calls) == 44:
+        os.kill(os.getpid(), signal.SIGKILL)
+    return letters(reply, row)
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform == "win32", reason="needs gloo and POSIX signals")
+@pytest.mark.parametrize(("ranks", "strategy"), [(1, "auto"), (2, "fsdp2")])
+def test_a_killed_run_ends_with_the_weights_of_an_unbroken_one(model, ranks, strategy):
+    pathlib.Path("deadly.py").write_text(DEADLY)
+    kwargs = {"prompts": write_jsonl("p.jsonl", PROMPTS), "reward": "deadly.reward"}
+    own = {"class": "LanguageModel", "name": model, "lora": 2, "max_new_tokens": 3}
+    command = ["-m", "lightning_rl", "fit", "--trainer.accelerator=cpu"]
+    command += [f"--trainer.devices={ranks}", f"--trainer.strategy={strategy}"]
+    words = ["--model=GRPO", f"--model.actor={json.dumps(own)}", "--model.kl_coef=0.1", "--data.seed=0"]
+    words += ["--data.env=lightning_rl.PromptEnv", f"--data.env_kwargs={json.dumps(kwargs)}"]
+    words += [f"--data.total_frames={80 * ranks}", "--data.val_episodes=0", "--data.test_episodes=0"]
+    finish(start(*command, *words, "--trainer.default_root_dir=whole"))
+    finish(start(*command, *words, DIES=str(ranks - 1)), code=None)
+    last = "lightning_logs/version_0/checkpoints/last.ckpt"
+    killed, whole = (RLModule.load_from_checkpoint(path) for path in (last, f"whole/{last}"))
+    assert killed.frames == 32 * ranks and not torch.equal(weights(killed), weights(whole))
+    finish(start(*command, "--ckpt_path", last, "--import", "deadly"))
+    assert_same(RLModule.load_from_checkpoint(last), whole)
+
+
 @pytest.mark.parametrize("lora", [2, None])
 def test_a_checkpoint_and_an_export_reply_as_the_agent_does(model, lora):
     fit(agent := grpo(model, lora, lr=0.1), Calculator, 16)[1].save_checkpoint("a.ckpt")

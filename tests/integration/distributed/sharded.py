@@ -25,7 +25,19 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel
 
 from lightning_rl import DQN, MLP, PPO, SAC, Criterion, Extension, RLError, RLModule, default_callbacks
 from lightning_rl.core.shards import is_sharded, local, whole
-from tests.helpers import AGENTS, REPLAY, ROLLOUT, SMALL, assert_same, data_for, fit, mlp, tiny, trainer
+from tests.helpers import (
+    AGENTS,
+    REPLAY,
+    ROLLOUT,
+    SMALL,
+    assert_same,
+    data_for,
+    fit,
+    mlp,
+    tensors_in,
+    tiny,
+    trainer,
+)
 from tests.internals import engine_of
 
 PLACE = json.loads(os.environ.get("PLACE", '{"accelerator": "cpu", "devices": 2}'))
@@ -43,7 +55,7 @@ def ddp():
 
 
 def state(agent):
-    return {name: whole(t).cpu() for name, t in agent.state_dict().items() if isinstance(t, torch.Tensor)}
+    return tensors_in({name: whole(value) for name, value in agent.state_dict().items()})
 
 
 def beside_ddp(make, env, frames, *, atol=1e-5, strategy=(), with_trainer=dict, **sizes):

@@ -19,7 +19,10 @@ from tests.helpers import REPLAY, assert_same, data_for, fit, mostly_slow, pytho
 from tests.integration.distributed.sharded import CASES
 from tests.integration.distributed.test_ranks import finish, start
 
-pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="needs gloo and POSIX signals")
+pytestmark = [
+    pytest.mark.skipif(sys.platform == "win32", reason="needs gloo and POSIX signals"),
+    pytest.mark.filterwarnings("ignore:Be aware"),  # The files name the callback that saved them.
+]
 JOB = ["-m", "tests.integration.distributed.sharded"]
 QUICK = ["PPO", "resume"]
 SLOW = [case for case in CASES if case not in (*QUICK, "takes_over")]
