@@ -67,6 +67,11 @@ class Space:
             kind, low, high = "MultiDiscrete", space.start, space.start + (space.nvec - 1)
         elif isinstance(space, spaces.MultiBinary):
             kind, low, high = "MultiBinary", 0, 1
+        elif isinstance(space, spaces.Text) and not depth:
+            raise ConfigError(
+                f"env: {name} is a Text space, so give the agent an actor that reads it (command line: "
+                "--model.actor)."
+            )
         else:
             raise ConfigError(
                 f"env: {name} is a {type(space).__name__} space, which has no fixed shape. Drop it with the "

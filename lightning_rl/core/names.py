@@ -10,6 +10,7 @@ import functools
 import importlib
 import inspect
 import os
+import re
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from types import FrameType, ModuleType
@@ -91,6 +92,14 @@ def load_module(argument: str, module: str, *, named: bool = False) -> ModuleTyp
 
 def resolve(argument: str, name: str, kinds: Kinds) -> Any:
     """Find the class of one of `kinds`, or the allowed function, that `name` stands for."""
+    if in_file := re.fullmatch(r"([\w./]+?)(?:\.py)?::?(\w+)", name):
+        meant = ".".join([*re.findall(r"\w+", in_file[1]), in_file[2]])
+        raise ConfigError(f"{argument}: {name} is no dotted name. Did you mean {meant}?")
+    if "/" in name:
+        raise ConfigError(
+            f"{argument}: {name} is no class or function. Give it to the class that loads it, as in "
+            f"{{class: ..., name: {name}}}."
+        )
     path, _, attribute = name.rpartition(".")
     named = bool(path) and (name in _typed or path in _modules)
     known: list[str] = []

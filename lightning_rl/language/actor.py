@@ -2,7 +2,9 @@
 
 import contextlib
 import inspect
+import json
 import os
+import pathlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -35,7 +37,7 @@ class LanguageModel(Actor):
     count, so replies are drawn from exactly the distribution that is learnt.
 
     Args:
-        name: The model's name on the Hugging Face Hub, or its folder.
+        name: The model's name on the Hugging Face Hub, or its folder. Checkpoints name the whole path.
         revision: A branch, tag or commit on the Hub. Checkpoints name the commit.
         lora: The rank of LoRA adapters, which are then all that is trained and saved. Their alpha is twice
             that. If unset, the whole model is trained.
@@ -80,6 +82,7 @@ class LanguageModel(Actor):
             generator = resolve_component("generator", generator, ReplyGenerator)()
         self.generator: Any = generator
         self._files = files = ModelFiles(os.fspath(name), revision)
+        self.arguments["name"] = files.name
         if files.revision:
             self.arguments["revision"] = files.revision
         config = files.config.get_text_config(decoder=True)
@@ -125,12 +128,17 @@ class LanguageModel(Actor):
         # By default peft would ask the Hub whether the embeddings have been resized.
         self.model.save_pretrained(folder, **{"save_embedding_layers": False} if self.lora else {})
         self.tokenizer.save_pretrained(folder)
+        # transformers would refuse to save a changed config if the model's own had any flaw.
+        config = json.loads(self.transformer.generation_config.to_json_string())
+        config["eos_token_id"] = sorted(self.end_tokens)
+        pathlib.Path(folder, "generation_config.json").write_text(json.dumps(config, indent=2))
 
     def get_extra_state(self) -> dict[str, Any]:
         return {"name": self._files.name, "revision": self._files.revision, "weights": self._fingerprint}
 
     def set_extra_state(self, state: dict[str, Any]) -> None:
-        if self.lora and state["weights"] != self._fingerprint:
+        is_same_commit = state["revision"] and state["revision"] == self._files.revision
+        if self.lora and not is_same_commit and state["weights"] != self._fingerprint:
             revision = f" at revision {state['revision']}" if state["revision"] else " as it was then"
             raise ConfigError(
                 f"LanguageModel: the saved adapter is for {state['name']}{revision}, and the weights of "

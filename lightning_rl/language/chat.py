@@ -1,7 +1,10 @@
 """A conversation as token ids. Ids are only ever appended, so a reply keeps those that were sampled."""
 
 import dataclasses
-from collections.abc import Collection, Iterator
+import datetime
+import json
+import re
+from collections.abc import Collection, Iterable, Iterator
 from types import SimpleNamespace
 from typing import Any
 
@@ -21,6 +24,11 @@ _PLAIN = "{% for m in messages %}{{ m.content }}{{ eos_token if m.role == 'assis
 #: Stands for a reply, to find what a template writes after one.
 _REPLY = "8f1c0e-reply-5d27"
 _EXCHANGE = [{"role": "user", "content": "?"}, {"role": "assistant", "content": _REPLY}]
+#: Text on its two sides is tokenised apart, so that it cannot spell a special token.
+_BREAK = "8f1c0e-break-5d27"
+#: What templates take for today. The real date would change the prompts of a resumed run.
+_DATE = datetime.date(2026, 1, 1)
+_ASKS_DATE = re.compile(r"""strftime_now\(\s*(['"])(.*?)\1\s*\)""")
 
 
 class Chat(Codec):
@@ -47,7 +55,15 @@ class Chat(Codec):
     ) -> None:
         self.tokenizer, self._vocabulary = tokenizer, vocabulary
         self.max_prompt_tokens, self.max_new_tokens = max_prompt_tokens, max_new_tokens
-        special = {index for index, token in tokenizer.added_tokens_decoder.items() if token.special}
+        self._is_plain = not tokenizer.chat_template
+        template = _PLAIN if self._is_plain else tokenizer.get_chat_template()
+        self._template = _ASKS_DATE.sub(lambda call: json.dumps(_DATE.strftime(call[2])), template)
+        self._checked: set[tuple[object, ...]] = set()
+        # SentencePiece puts a space before a text, and drops it when it decodes. After these ids it does not.
+        self._anchor = tokenizer.encode("\n", add_special_tokens=False)
+        self._special = special = {
+            index: token.content for index, token in tokenizer.added_tokens_decoder.items() if token.special
+        }
         after = self._ids(self._render(_EXCHANGE, prompting=False).partition(_REPLY)[2])
         #: What ends a logged reply.
         self._end = next((token for token in after if token in special), tokenizer.eos_token_id)
@@ -56,7 +72,7 @@ class Chat(Codec):
         self.end_tokens = frozenset({*end_tokens, self._end})
 
     def __deepcopy__(self, _: object) -> "Chat":
-        return self  # Nothing in it changes.
+        return self  # It holds nothing of an episode.
 
     def spaces(self) -> tuple[gym.spaces.Box, gym.spaces.Box]:
         """Those of observations and of actions."""
@@ -72,14 +88,15 @@ class Chat(Codec):
     def encode(self, observation: Observation, state: dict[str, Any]) -> np.ndarray:
         messages = as_messages(observation, "An observation")
         if tokens := state.get("tokens"):
-            between = self._ids(self._render(_EXCHANGE + messages).partition(_REPLY)[2])
+            between = self._ids(self._turn(messages, is_first=False), goes_on=self._is_plain)
             # The model has written the end of its turn itself, unless it was cut off.
             if tokens[-1] in self.end_tokens and self._end in between[:2]:
                 between = between[between.index(self._end) + 1 :]
             tokens = tokens + between
         else:
-            is_plain = not self.tokenizer.chat_template  # A template writes any start token itself.
-            tokens = self.tokenizer.encode(self._render(messages), add_special_tokens=is_plain, verbose=False)
+            # A template writes any start token itself.
+            text = self._turn(messages, is_first=True)
+            tokens = self.tokenizer.encode(text, verbose=False) if self._is_plain else self._ids(text)
         if not tokens:
             raise ConfigError("A prompt is empty, so the model has nothing to go on from.")
         if len(tokens) > self.max_prompt_tokens:
@@ -96,31 +113,77 @@ class Chat(Codec):
         state["is_cut_off"] = self.end_tokens.isdisjoint(reply[-1:])
         # Other special tokens stay, since they may mark a tool call.
         words = reply if state["is_cut_off"] else reply[:-1]
-        return self.tokenizer.decode(words, clean_up_tokenization_spaces=False)
+        anchor = self._anchor if self._is_plain else []
+        start, text = (
+            self.tokenizer.decode(ids, clean_up_tokenization_spaces=False) for ids in (anchor, anchor + words)
+        )
+        return text.removeprefix(start)
 
     def episodes(self, dataset: Any) -> "Conversations":
         return Conversations(self, read_rows("dataset", dataset), *self.spaces())
 
     def logged_reply(self, text: str) -> np.ndarray:
         """The action that says this, and then ends its turn."""
-        if len(tokens := [*self._ids(text), self._end]) > self.max_new_tokens:
+        ends = (self._special[token] for token in self.end_tokens if token in self._special)
+        if (
+            len(tokens := [*self._ids(_as_text(text, ends), goes_on=self._is_plain), self._end])
+            > self.max_new_tokens
+        ):
             raise TooLong(
                 f"The reply {shown(text)} has {len(tokens):,} tokens, and max_new_tokens is "
                 f"{self.max_new_tokens:,}. Raise that, or shorten it."
             )
         return padded(tokens, self.max_new_tokens)
 
+    def _turn(self, messages: Messages, *, is_first: bool) -> str:
+        """The text of the messages that start a conversation or follow a reply."""
+
+        def written(contents: Iterable[str]) -> str:
+            changed = [message | {"content": text} for message, text in zip(messages, contents, strict=True)]
+            return (
+                self._render(changed) if is_first else self._render(_EXCHANGE + changed).partition(_REPLY)[2]
+            )
+
+        roles = [message["role"] for message in messages]
+        if (is_first, *roles) not in self._checked:
+            text = written(markers := [f"8f1c0e-{index}-5d27" for index in range(len(roles))])
+            for role, marker in zip(roles, markers, strict=True):
+                if marker not in text:
+                    raise ConfigError(
+                        f"The model's chat template leaves out the {role} message of {shown(messages)}. "
+                        "Give it another role, such as user."
+                    )
+            self._checked.add((is_first, *roles))
+        # Special tokens may mark a reply's tool call. Without a template, a prompt has to write its own.
+        return written(
+            text if self._is_plain or role == "assistant" else _as_text(text, self._special.values())
+            for role, text in zip(roles, (message["content"] for message in messages), strict=True)
+        )
+
     def _render(self, messages: Messages, *, prompting: bool = True) -> str:
-        template = None if self.tokenizer.chat_template else _PLAIN
         try:
             return self.tokenizer.apply_chat_template(
-                messages, chat_template=template, add_generation_prompt=prompting, tokenize=False
+                messages, chat_template=self._template, add_generation_prompt=prompting, tokenize=False
             )
         except TemplateError as error:
             raise ConfigError(f"The model's chat template refuses {shown(messages)}: {error}") from error
 
-    def _ids(self, text: str) -> Tokens:
-        return self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
+    def _ids(self, text: str, *, goes_on: bool = False) -> Tokens:
+        """With `goes_on`, the ids that the text has after other text."""
+        first, *others = text.split(_BREAK)
+        tokens = self.tokenizer.encode(first, add_special_tokens=False, verbose=False)
+        if goes_on:
+            anchored = self.tokenizer.encode(f"\n{first}", add_special_tokens=False, verbose=False)
+            if anchored[: len(self._anchor)] == self._anchor:  # Or else the two have merged.
+                tokens = anchored[len(self._anchor) :]
+        return tokens + [token for other in others for token in self._ids(other, goes_on=True)]
+
+
+def _as_text(text: str, special: Iterable[str]) -> str:
+    """The text with a break inside each of these special tokens."""
+    for token in special:
+        text = text.replace(token, token[0] + _BREAK + token[1:])
+    return text
 
 
 @dataclasses.dataclass

@@ -93,6 +93,8 @@ def _choose(logits: Tensor, rows: list[int], temperature: float) -> Tokens:
     """A token for each of `rows`, which may name a row of the logits several times."""
     if not temperature:
         return logits.argmax(-1)[rows].tolist()
+    if torch.are_deterministic_algorithms_enabled():  # torch then refuses `cumsum` of floats on CUDA.
+        logits = logits.cpu()
     # One random number for each row, where `multinomial` would draw one for each token of the vocabulary.
     below = (logits / temperature).softmax(-1).cumsum(-1)[rows]
     drawn = (1 - torch.rand_like(below[:, -1:])) * below[:, -1:]

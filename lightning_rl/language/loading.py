@@ -1,6 +1,7 @@
 """A model's files, from a folder or the Hugging Face Hub, without running code that comes with them."""
 
 import contextlib
+import json
 import os
 import pathlib
 import zlib
@@ -15,12 +16,16 @@ from lightning_rl.networks.modes import keep_in_eval
 
 #: Names the one model whose own code may run. As an argument, a checkpoint could set it.
 TRUST = "LIGHTNING_RL_TRUST_REMOTE_CODE"
+#: transformers loads the first of these that it finds.
+_WEIGHTS = ["model.safetensors", "model.safetensors.index.json"]
+_WEIGHTS += ["pytorch_model.bin", "pytorch_model.bin.index.json"]
 
 
 class ModelFiles:
     """Reads a model's small files at once, and its weights when asked.
 
     Attributes:
+        name: That on the Hub, or a folder's absolute path. A relative one could pass for a name on the Hub.
         revision: The commit that all files come from; None for a folder.
         config: The model's configuration.
         tokenizer: Its tokenizer.
@@ -28,9 +33,10 @@ class ModelFiles:
     """
 
     def __init__(self, name: str, revision: str | None) -> None:
-        transformers, self.name = require("transformers", "language", "LanguageModel"), name
+        transformers = require("transformers", "language", "LanguageModel")
+        self.name = name = _absolute(name)
         if (name.startswith(".") or os.path.isabs(name)) and not os.path.isdir(name):
-            raise ConfigError(f"LanguageModel: there is no folder {name}.")
+            raise ConfigError(f"LanguageModel: there is no folder {name}. If it has moved, give actor again.")
         if revision and os.path.isdir(name):
             raise ConfigError(f"revision applies to a model on the Hub, and {name} is a folder.")
         if os.path.isfile(os.path.join(name, "adapter_config.json")):
@@ -43,7 +49,8 @@ class ModelFiles:
             path = hub.cached_file(name, "config.json", revision=revision)
             self._folder = pathlib.Path(path or name).parent
             self.revision = None if os.path.isdir(name) else hub.extract_commit_hash(path, None)
-            self._options = {"revision": self.revision, "trust_remote_code": os.environ.get(TRUST) == name}
+            is_trusted = _absolute(os.environ.get(TRUST, "")) == name
+            self._options = {"revision": self.revision, "trust_remote_code": is_trusted}
             # A config could name an attention kernel, which would be downloaded and run.
             self.config = transformers.AutoConfig.from_pretrained(
                 name, attn_implementation=None, **self._options
@@ -71,20 +78,28 @@ class ModelFiles:
             )
         if missing := found["missing_keys"]:
             raise ConfigError(f"LanguageModel: {self.name} has no weights for {min(missing)}.")
-        if os.path.isdir(self.name):  # An exported adapter names its base, and is loaded from anywhere.
-            model.name_or_path = os.path.abspath(self.name)
         return keep_in_eval(model)
 
     def fingerprint(self) -> int:
         """After `model`: a number that tells its weights from retrained ones, by samples of their files."""
         checksum = 0
-        for path in sorted(self._folder.glob("*.safetensors")) or sorted(self._folder.glob("*.bin")):
+        for path in self._weight_files():
             size = path.stat().st_size
             with path.open("rb") as file:
                 for start in range(0, size, 1 + size // 1024):
                     file.seek(start)
                     checksum = zlib.crc32(file.read(64), checksum)
         return checksum
+
+    def _weight_files(self) -> list[pathlib.Path]:
+        own = getattr(self.config, "transformers_weights", None)
+        found = [
+            self._folder / name for name in ([own] if own else _WEIGHTS) if (self._folder / name).is_file()
+        ]
+        if found and found[0].suffix == ".json":
+            shards = json.loads(found[0].read_bytes())["weight_map"].values()
+            return [self._folder / name for name in sorted({*shards})]
+        return found[:1]
 
     @contextlib.contextmanager
     def _reading(self) -> Iterator[None]:
@@ -98,3 +113,7 @@ class ModelFiles:
                 ) from error
             cause = str(error).strip().partition("\n")[0][:300]
             raise ConfigError(f"LanguageModel: cannot load {self.name}: {cause}") from error
+
+
+def _absolute(name: str) -> str:
+    return os.path.abspath(name) if os.path.isdir(name) else name

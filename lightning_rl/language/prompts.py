@@ -24,8 +24,8 @@ class PromptEnv(gym.Env[Any, str]):
             the path of a JSONL, CSV or Parquet file of them.
         reward: A function `(reply, row) -> float` or its dotted name; or a list of them, or a mapping that
             names them. Each is logged as `reward/NAME`.
-        reward_timeout: The seconds after which a call counts as failed. Functions run in a thread of their
-            own, unless this is None.
+        reward_timeout: The seconds after which a call counts as failed. It is then interrupted, where
+            Python can do so. None sets no limit.
         failure_reward: Takes the place of a function's reward where it raises, takes too long or gives no
             finite number.
     """

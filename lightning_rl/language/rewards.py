@@ -1,22 +1,20 @@
 """Calling the user's reward functions, any of which may fail or never return."""
 
 import collections
-import concurrent.futures
 import copy
-import ctypes
 import inspect
 import math
-import threading
 import warnings
 from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
 from lightning_rl.core import names
-from lightning_rl.errors import ConfigError, RunError
+from lightning_rl.errors import ConfigError
 from lightning_rl.language.rows import Row, shown
+from lightning_rl.language.timeouts import within
 
 RewardFunction: TypeAlias = Callable[[str, dict[str, Any]], float]
-#: A function that fails this often before it has ever worked has a bug.
+#: A function that has never worked is reported after this many calls, and whenever they have doubled.
 _PATIENCE = 64
 #: By a function's id: itself, and how often it has worked or failed in each way, in all envs of this process.
 _OUTCOMES: dict[int, tuple[RewardFunction, collections.Counter[type | None]]] = {}
@@ -50,7 +48,7 @@ def score(name: str, function: RewardFunction, reply: str, row: Row, timeout: fl
     """The function's reward, or None if it fails. The first failure of each kind is a warning."""
     _, outcomes = _OUTCOMES.setdefault(id(function), (function, collections.Counter()))
     try:
-        value = _within(timeout, lambda: function(reply, copy.deepcopy(row.values)))
+        value = within(timeout, lambda: function(reply, copy.deepcopy(row.values)))
         if isinstance(value, str) or not hasattr(value, "__float__") or not math.isfinite(value):
             raise TypeError(f"it gave {shown(value)}, which is no finite number")
     except Exception as error:
@@ -59,35 +57,16 @@ def score(name: str, function: RewardFunction, reply: str, row: Row, timeout: fl
             f"The reward function {name} failed on {row.place} (prompt {shown(row.values['prompt'])}, reply "
             f"{shown(reply)}) with {type(error).__name__}: {' '.join(str(error).split())[:200]}."
         )
-        if not outcomes[None] and outcomes.total() >= _PATIENCE:
-            raise RunError(f"{what} It has failed in all of its {outcomes.total()} calls.") from error
-        if outcomes[type(error)] == 1:
+        if not outcomes[None] and (calls := outcomes.total()) >= _PATIENCE and calls.bit_count() == 1:
+            warnings.warn(
+                f"The reward function {name} has failed in ALL of its {calls:,} calls, so nothing is being "
+                f"learnt from it. {what}",
+                stacklevel=1,
+            )
+        elif outcomes[type(error)] == 1:
             warnings.warn(
                 f"{what} Such replies get failure_reward, and count as reward_failures.", stacklevel=1
             )
         return None
     outcomes[None] += 1
     return float(value)
-
-
-def _within(timeout: float | None, call: Callable[[], Any]) -> Any:
-    if timeout is None:
-        return call()
-    result: concurrent.futures.Future[Any] = concurrent.futures.Future()
-
-    def run() -> None:
-        try:
-            result.set_result(call())
-        except BaseException as error:
-            result.set_exception(RuntimeError(repr(error)) if isinstance(error, SystemExit) else error)
-
-    # An executor's thread would keep the process from ending.
-    (thread := threading.Thread(target=run, daemon=True)).start()
-    thread.join(timeout)
-    if not result.done():
-        # This ends an endless loop in Python, which would slow down the rest of the run.
-        ctypes.pythonapi.PyThreadState_SetAsyncExc(
-            ctypes.c_ulong(thread.ident or 0), ctypes.py_object(SystemExit)
-        )
-        raise TimeoutError(f"it took more than reward_timeout={timeout:g} seconds")
-    return result.result()

@@ -7,6 +7,8 @@ import os
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
+import numpy as np
+
 from lightning_rl.errors import ConfigError, require, suggestion
 
 Messages: TypeAlias = list[dict[str, Any]]
@@ -101,6 +103,8 @@ def as_messages(value: object, what: str) -> Messages:
     """Chat messages. A string is one from the user."""
     if isinstance(value, str):
         return [{"role": "user", "content": value}]
+    if isinstance(value, np.ndarray):  # pandas reads a Parquet file's lists as these.
+        value = value.tolist()
     if isinstance(value, (list, tuple)) and value and all(map(_is_message, value)):
         return [dict(message) for message in value]
     raise ConfigError(

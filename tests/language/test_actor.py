@@ -3,6 +3,7 @@
 import collections
 import json
 import pathlib
+import shutil
 
 import pytest
 import torch
@@ -14,7 +15,7 @@ from lightning_rl.language import scoring
 from lightning_rl.language.packing import pack
 from lightning_rl.language.tokens import unpadded
 from tests.helpers import mostly_slow
-from tests.language.tiny import END, WORDS, actor, array, ready, save_model
+from tests.language.tiny import END, TEMPLATE, WORDS, actor, array, ready, save_model
 
 PROMPTS = [[2, 7, 8, 9], [2, 7, 8, 9], [2, 7, 8, 9], [2, 7, 11, 12, 13, 14, 15], [2, 7, 8, 9, 20, END, 5]]
 REPLIES = [[20, END], [20, END], [20, 21, 22, 23], [END], [9, 9, END]]
@@ -188,6 +189,34 @@ def test_files_that_are_no_whole_model_are_refused():
     with pytest.raises(ConfigError, match=r"no weights for model\.layers\.2"):
         ready(folder)
     pathlib.Path("empty").mkdir()
-    for name, message in {"empty": "cannot load empty", "./none": "no folder", "": "needs a name"}.items():
+    for name, message in {"empty": "load .*empty", "./none": "no folder", "": "needs a name"}.items():
         with pytest.raises(ConfigError, match=message):
             actor(name)
+
+
+@pytest.mark.parametrize("lora", [None, 2])
+def test_an_export_stops_at_the_templates_end_token(lora):
+    folder = save_model("model", template=TEMPLATE.replace("<end>", "<tool>"))
+    ready(folder, lora=lora).actor.export("out")
+    config = (
+        transformers.GenerationConfig.from_pretrained("out") if lora else plain_model("out").generation_config
+    )
+    assert config.eos_token_id == [END, WORDS.index("<tool>")]
+
+
+@pytest.mark.parametrize("shard", ["1GB", "8KB"])
+def test_an_adapter_is_tied_to_the_files_that_are_loaded_or_to_their_commit(shard):
+    def base(seed):
+        plain = plain_model(save_model("model", seed=seed))
+        plain.save_pretrained("weights", max_shard_size=shard)
+        pathlib.Path("model/model.safetensors").unlink()
+        shutil.copytree("weights", "model", dirs_exist_ok=True)
+        return ready("model", lora=2).actor
+
+    state = base(0).get_extra_state()
+    pathlib.Path("model/consolidated.safetensors").write_text("other")
+    ready("model", lora=2).actor.set_extra_state(state)
+    with pytest.raises(ConfigError, match="the saved adapter is for"):
+        (other := base(1)).set_extra_state(state)
+    other._files.revision = state["revision"] = "a" * 40
+    other.set_extra_state(state)

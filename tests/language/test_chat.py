@@ -2,11 +2,14 @@
 
 import gymnasium as gym
 import pytest
+import tokenizers
+import transformers
 
 from lightning_rl import BC, PPO, ConfigError
+from lightning_rl.language.chat import Chat
 from lightning_rl.language.tokens import padded, unpadded
 from tests.helpers import fit
-from tests.language.tiny import END, Calculator, actor, grpo, ids, on_prompts, ready, save_model
+from tests.language.tiny import END, TEMPLATE, Calculator, actor, grpo, ids, on_prompts, ready, save_model
 
 ASKING = ["<end>", "\n", "<assistant>"]
 
@@ -90,7 +93,7 @@ def test_what_cannot_work_with_text_is_refused(model):
     for agent, options, message in [
         (grpo(model), {"env": "CartPole-v1"}, "needs an env whose observation_space is Text"),
         (grpo(model), {"env": vector}, "single Gymnasium Env"),
-        (PPO(), {"env": Calculator}, "give the agent an actor that reads it"),
+        (PPO(), {"env": Calculator}, "Text space, so give the agent an actor that reads it"),
         (PPO(actor=actor(model)), {"env": Calculator}, "critic of PPO cannot read"),
         (grpo(model, normalize_observations="all"), {"env": Calculator}, "normalize_observations does not"),
         (grpo(model, memory="GRU"), {"env": Calculator}, "memory or share_encoder does not"),
@@ -98,3 +101,51 @@ def test_what_cannot_work_with_text_is_refused(model):
     ]:
         with pytest.raises(ConfigError, match=message):
             fit(agent, frames=8, test_episodes=0, **options)
+
+
+def test_a_role_that_the_template_leaves_out_is_refused():
+    template = TEMPLATE.replace("in messages", "in messages if m.role != 'tool'")
+    chat, state = actor(save_model("model", template=template)).codec, {}
+    chat.encode("x", state)
+    chat.decode(padded([END], 4), state)
+    for own in (state, {}):
+        with pytest.raises(ConfigError, match="leaves out the tool message"):
+            chat.encode([{"role": "user", "content": "x"}, {"role": "tool", "content": "x"}], own)
+
+
+def test_a_template_gets_the_same_date_on_any_day():
+    template = "{{ strftime_now('%d %m %Y') if strftime_now is defined }}" + TEMPLATE
+    tokens = unpadded(actor(save_model("model", template=template)).codec.encode("x", {}))
+    assert tokens == ids(*"01 01 2026", "<user>", "x", *ASKING)
+
+
+def test_sentencepiece_neither_adds_a_space_to_a_reply_nor_drops_one():
+    words = ["</s>", "▁", "\n", "a", "=", "4"]
+    core = tokenizers.Tokenizer(tokenizers.models.BPE({word: n for n, word in enumerate(words)}, []))
+    core.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace(prepend_scheme="first")
+    core.decoder = tokenizers.decoders.Metaspace(prepend_scheme="first")
+    chat = Chat(transformers.PreTrainedTokenizerFast(tokenizer_object=core, eos_token="</s>"), [], 6, 16, 4)
+    for reply, tokens in {"4": [5, 0], " 4": [1, 5, 0]}.items():
+        chat.encode("a=", state := {})
+        assert unpadded(action := chat.logged_reply(reply)) == tokens
+        assert chat.decode(action, state) == reply
+        assert unpadded(chat.encode("a", state)) == [1, 3, 4, *tokens, 3]
+
+
+def test_text_that_spells_a_special_token_stays_text(model):
+    chat, state = actor(model, max_new_tokens=8).codec, {}
+    spelt = ["<unknown>", *"end", "<unknown>"]  # The tokenizer has no angle brackets.
+    assert unpadded(chat.encode("<end>", state)) == ids("<user>", *spelt, *ASKING)
+    reply = chat.logged_reply("<tool><end>")
+    assert unpadded(reply) == ids("<tool>", *spelt, "<end>")
+    chat.decode(reply, state)
+    assert unpadded(chat.encode("<end>", state))[-9:] == ids("<user>", *spelt, *ASKING)
+
+
+@pytest.mark.parametrize(
+    "option", [{"hidden": [8]}, {"activation": "ELU"}, {"network": "MLP"}, {"encoders": {"x": "Flatten"}}]
+)
+def test_options_of_the_usual_networks_are_refused(model, option):
+    for make in (lambda: grpo(model, **option), lambda: BC(actor=actor(model), **option)):
+        with pytest.raises(ConfigError, match=f"{min(option)} does not apply .* LanguageModel"):
+            make()

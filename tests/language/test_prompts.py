@@ -1,12 +1,18 @@
 """`PromptEnv`, its files and its reward functions."""
 
+import concurrent.futures
 import pathlib
+import re
+import signal
+import sys
 import threading
+import time
 
 import pandas as pd
 import pytest
+import torch
 
-from lightning_rl import ArithmeticEnv, ConfigError, PromptEnv, RLError
+from lightning_rl import ArithmeticEnv, ConfigError, PromptEnv
 
 ROWS = [{"prompt": 'é, "so"\nwhat', "answer": "007"}, {"prompt": "NA", "answer": ""}]
 
@@ -44,6 +50,7 @@ def test_parquet_holds_messages_and_a_changed_file_is_read_again():
         pd.DataFrame(rows * count).to_parquet("p.parquet")
         assert [row.values for row in PromptEnv("p.parquet", size).rows] == rows * count
     assert PromptEnv(pd.DataFrame(rows), size).reset(seed=0)[0] == rows[0]["prompt"]
+    assert list(PromptEnv(pd.read_parquet("p.parquet"), size).reset(seed=0)[0]) == rows[0]["prompt"]
 
 
 @pytest.mark.parametrize(
@@ -112,7 +119,41 @@ def test_a_failure_costs_one_reward_and_names_the_prompt(bad, cause):
     assert {play(env)[0] for _ in range(100)} == {-2}  # Without another warning, and without stopping.
 
 
-def test_an_endless_function_is_stopped():
+def play_in_thread(env):
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        return pool.submit(torch.no_grad()(play), env).result()
+
+
+either_thread = pytest.mark.parametrize("play", [torch.no_grad()(play), play_in_thread])
+
+
+@either_thread
+def test_a_function_has_the_grad_mode_of_its_caller(play):
+    assert play(PromptEnv(["p"], lambda reply, row: not torch.is_grad_enabled()))[0] == 1
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs SIGALRM")
+@pytest.mark.parametrize("endless", [lambda: re.match("(a+)+b", "a" * 99), lambda: eval("9**9**9**2")])
+def test_a_function_that_holds_the_interpreter_is_stopped(endless):
+    before = signal.getsignal(signal.SIGALRM)
+    with pytest.warns(UserWarning, match="more than reward_timeout"):
+        assert play(PromptEnv(["p"], lambda reply, row: endless(), reward_timeout=0.05))[0] == 0
+    assert signal.getsignal(signal.SIGALRM) == before and signal.getitimer(signal.ITIMER_REAL) == (0, 0)
+
+
+def test_a_late_result_is_a_failure():
+    def stubborn(reply, row):
+        try:
+            time.sleep(1)
+        except BaseException:
+            return 1
+
+    with pytest.warns(UserWarning, match="more than reward_timeout"):
+        assert play(PromptEnv(["p"], stubborn, reward_timeout=0.05))[0] == 0
+
+
+@either_thread
+def test_an_endless_function_is_stopped(play):
     stopped = threading.Event()
 
     def endless(reply, row):
@@ -127,13 +168,13 @@ def test_an_endless_function_is_stopped():
     assert stopped.wait(60)
 
 
-def test_a_function_that_never_works_stops_the_run_early():
+def test_a_function_that_never_works_is_reported_again_and_again():
     def misspelt(reply, row):
         return row["anwser"]
 
-    envs = [PromptEnv(ROWS, misspelt) for _ in range(64)]
-    with pytest.warns(UserWarning), pytest.raises(RLError, match=r"anwser.* all of its 64 calls"):
-        list(map(play, envs))
+    with pytest.warns(UserWarning, match="anwser") as caught:
+        assert {play(PromptEnv(ROWS, [misspelt, size]))[0] for _ in range(130)} == {3}
+    assert [re.findall(r"ALL of its (\d+)", str(each.message)) for each in caught] == [[], ["64"], ["128"]]
 
 
 def test_the_arithmetic_splits_share_no_pair_of_numbers():

@@ -1,9 +1,11 @@
 """Whole runs: learning, logs, checkpoints, exports and the command."""
 
 import csv
+import inspect
 import json
 import pathlib
 import re
+import shutil
 import sys
 
 import peft
@@ -13,6 +15,7 @@ import transformers
 from lightning.pytorch.loggers import TensorBoardLogger
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+import lightning_rl
 from lightning_rl import BC, GRPO, ConfigError, RLModule, export, record
 from lightning_rl.checkpoint import limits
 from lightning_rl.cli.main import main
@@ -200,13 +203,15 @@ def test_an_adapter_loads_onto_a_larger_base_than_its_file_but_not_onto_another(
     with pytest.raises(ConfigError, match="far more than the checkpoint holds"):
         RLModule.load_from_checkpoint("huge.ckpt")
     save_model("model", intermediate_size=20_000, seed=1)
-    with pytest.raises(ConfigError, match="the saved adapter is for model as it was then"):
+    with pytest.raises(ConfigError, match=r"the saved adapter is for .*model as it was then"):
         RLModule.load_from_checkpoint("a.ckpt")
 
 
 def test_grpo_starts_from_a_clone(model):
     (trainer := clone(model, 5, lora=2)).save_checkpoint("clone.ckpt")
-    fit(agent := GRPO(init_from="clone.ckpt", lr=0, kl_coef=0.1), frames=8, **on_prompts())
+    agent = GRPO(init_from="clone.ckpt", lr=0, kl_coef=0.1)
+    fit(agent, frames=8, **on_prompts())[1].save_checkpoint("a.ckpt")
+    fit(RLModule.load_from_checkpoint("a.ckpt"), frames=16, ckpt_path="a.ckpt", **on_prompts())
     assert_same(agent.actor, trainer.lightning_module.actor)
     wider = actor(model, lora=2, max_new_tokens=6, max_prompt_tokens=60)
     fit(GRPO(init_from="clone.ckpt", actor=wider, lr=0), frames=8, **on_prompts())
@@ -259,3 +264,54 @@ def test_the_preset_trains_the_real_model_and_names_its_revision():
     agent.actor.codec.encode("Say hello.", state)
     wanted = agent.actor.tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
     assert agent.actor.tokenizer.decode(state["tokens"]) == wanted
+
+
+def test_a_folder_is_found_from_elsewhere_and_can_be_given_again(monkeypatch):
+    fit(agent := grpo(save_model("model")), frames=8, **on_prompts())[1].save_checkpoint("a.ckpt")
+    pathlib.Path("elsewhere").mkdir()
+    monkeypatch.chdir("elsewhere")
+    assert_same(RLModule.load_from_checkpoint("../a.ckpt"), agent)
+    shutil.move("../model", "moved")
+    with pytest.raises(ConfigError, match="If it has moved, give actor again"):
+        RLModule.load_from_checkpoint("../a.ckpt")
+    loaded = RLModule.load_from_checkpoint("../a.ckpt", actor=actor("moved", lora=2))
+    assert torch.equal(weights(loaded), weights(agent))
+    loaded.actor.export("out")
+    words = ["--ckpt_path=../a.ckpt", "--model.actor.name=moved", "--data.total_frames=16"]
+    main(["fit", *words, "--import=tests.language.tiny", "--data.test_episodes=0"])
+
+
+def hangs_once(reply, row):
+    if not pathlib.Path("hung").exists():
+        pathlib.Path("hung").touch()
+        sum(range(10**15))  # It heeds no signal.
+    return len(reply)
+
+
+@pytest.mark.slow
+def test_a_worker_is_replaced_if_its_reward_function_cannot_be_interrupted(model):
+    pathlib.Path("hanging.py").write_text(f"import pathlib\n{inspect.getsource(hangs_once)}")
+    code = f"""
+import hanging
+from tests.helpers import fit
+from tests.language.tiny import grpo, on_prompts
+options = on_prompts(hanging.hangs_once, workers=1, worker_timeout=5, worker_restarts=1, test_episodes=0)
+fit(agent := grpo({model!r}), frames=16, **options)
+print(agent.frames)
+"""
+    done = python("-c", code)
+    assert "It is replaced" in done.stderr and done.stdout.split() == ["16"]
+
+
+@pytest.mark.slow
+def test_other_agents_train_and_load_without_this_folder():
+    shutil.copytree(lightning_rl.__path__[0], "lightning_rl", ignore=shutil.ignore_patterns("language"))
+    code = """
+import os, lightning_rl
+from tests.helpers import ROLLOUT, fit
+assert lightning_rl.__path__ == [os.path.abspath("lightning_rl")]
+for agent, sizes in ((lightning_rl.PPO(), ROLLOUT), (lightning_rl.GRPO(), {})):
+    fit(agent, "CartPole-v1", 64, **sizes)[1].save_checkpoint("a.ckpt")
+    print(lightning_rl.RLModule.load_from_checkpoint("a.ckpt").frames >= 64)
+"""
+    assert python("-c", code).stdout.split() == ["True", "True"]

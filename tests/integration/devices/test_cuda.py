@@ -7,7 +7,7 @@ import torch
 from examples import tensor_env
 from lightning_rl import PPO, SAC, RLModule
 from lightning_rl.compiler.graph import CudaGraph, Graph
-from tests.helpers import AGENTS, assert_same, check_resume, fit, python, tiny, weights
+from tests.helpers import AGENTS, ROLLOUT, SMALL, assert_same, check_resume, fit, python, tiny, weights
 from tests.integration.devices import job
 
 pytestmark = pytest.mark.cuda
@@ -138,3 +138,27 @@ def test_learns_an_env_that_lives_on_the_gpu(cls, compile, precision):
     )
     assert data.buffer.sample(1)["observation"].is_cuda
     assert trainer.test(agent, data, verbose=False)[0]["test/return"] > -4
+
+
+@pytest.mark.parametrize("lora", [2, None])
+def test_a_language_model_resumes_exactly(lora, request):
+    pytest.importorskip("transformers")
+    pytest.importorskip("peft")
+    from tests.language.tiny import grpo, on_prompts, save_model
+
+    request.addfinalizer(lambda: torch.use_deterministic_algorithms(False))
+    folder, options = save_model("model"), GPU | {"deterministic": True}
+    sizes = on_prompts(acting_device="learner")
+    check_resume(
+        lambda: grpo(folder, lora, kl_coef=0.1), frames=40, stop=2, trainer_options=options.copy, **sizes
+    )
+
+
+@pytest.mark.parametrize("frozen", [True, False])
+def test_a_pretrained_encoder(frozen):
+    from tests.networks.test_pretrained import PICTURE, pretrained, saved_model  # Skips without transformers.
+
+    saved_model()
+    agent = PPO(**pretrained(frozen=frozen), **SMALL)
+    fit(agent, PICTURE, 64, None, GPU, **ROLLOUT)[1].save_checkpoint("a.ckpt")
+    assert_same(RLModule.load_from_checkpoint("a.ckpt"), agent)
