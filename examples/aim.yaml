@@ -10,8 +10,8 @@ model:
     lr_by_part: {encoder: 1e-4}
 data:
   env: examples.aim.Aim
-  total_frames: 4096
-  frames_per_epoch: 1024
+  total_frames: 2048
+  frames_per_epoch: 512
   num_envs: 16
   frames_per_cycle: 128
   batch_size: 64
