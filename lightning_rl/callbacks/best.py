@@ -199,7 +199,7 @@ def _acting_as(trainer: Trainer, path: str | None) -> Iterator[bool]:
     saved = trainer.strategy.broadcast(saved)
     agent = agent_of(trainer)
     if sharding := agent_internals(agent).sharding:
-        sharding.refresh()
+        sharding.copies.refresh()
     policies, fits = {member.policy: agent_internals(member).acting for member in agent.role_agents}, True
     with contextlib.ExitStack() as undo:
         for name, module in agent.named_modules():

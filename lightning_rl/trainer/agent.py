@@ -258,7 +258,7 @@ class AgentInternals:
     @property
     def acting(self) -> Policy:
         """The policy, or its whole copy if it is sharded."""
-        return self.sharding.acting(self.agent.policy) if self.sharding else self.agent.policy
+        return self.sharding.copies.of(self.agent.policy) if self.sharding else self.agent.policy
 
     def start_warm(self) -> None:
         """Copy the policy of any `init_from` into the networks that were just built."""
@@ -392,7 +392,7 @@ class AgentInternals:
         """All that the data side gets of the agent. Every rank must call this."""
         agent, module = self.agent, self.module
         if self.sharding:
-            self.sharding.refresh()
+            self.sharding.copies.refresh()
         criteria = [
             dataclasses.replace(c, measure=self._alone(c.measure, f"The criterion {c.name}"))
             for c in agent.extensions.criteria()

@@ -42,7 +42,8 @@ class Cycles:
         profiler: Profiler | None,
     ) -> None:
         self._pipeline, self._optimization, self._device = pipeline, optimization, agent.module.device
-        self._autocast, self._profiler, self._sharding = autocast, profiler, agent.sharding
+        self._autocast, self._profiler = autocast, profiler
+        self._copies = agent.sharding.copies if agent.sharding else None
         self._agents = [member.agent for member in agent.members.values()]
         self._at_end = list(self._extensions("on_cycle_end"))
         schedules = [module for module in agent.agent.own_modules() if isinstance(module, Scheduled)]
@@ -62,12 +63,12 @@ class Cycles:
         """Run one cycle."""
         pipeline, optimization, engine = self._pipeline, self._optimization, self._optimization.engine
         start, frames_before, updates_before = time.perf_counter(), pipeline.frames, engine.updates
-        sharding = self._sharding
+        copies = self._copies
 
         # The source gives a chunk, which passes the postproc and enters the buffer.
         with self._profile("collect"):
-            if sharding:
-                sharding.refresh()
+            if copies:
+                copies.refresh()
             chunk = pipeline.collect()
             with self._autocast():
                 updates = pipeline.admit(chunk)
@@ -76,8 +77,8 @@ class Cycles:
         with self._profile("update"):
             # Each minibatch goes through the objectives that are due, and then the targets move.
             is_busy = optimization.is_busy
-            if sharding and updates:
-                sharding.release()
+            if copies and updates:
+                copies.release()
             for minibatch in pipeline.minibatches(updates, self._device):
                 pipeline.buffer.prioritize(engine.update(minibatch))
                 if is_busy:
@@ -91,8 +92,8 @@ class Cycles:
             # Statistics move only now, so that a chunk is acted on and learnt from under the same ones.
             self._commit_normalizers()
             self._average_statistics()
-            if sharding and updates:
-                sharding.gather()
+            if copies and updates:
+                copies.gather()
 
             # Schedules take their values for the next cycle.
             for schedule in self.moving:

@@ -264,7 +264,7 @@ class Fit:
                 "Make it longer, or lower learning_starts."
             )
         if self._agent.sharding:
-            self._agent.sharding.refresh()
+            self._agent.sharding.copies.refresh()
         self._final = self._passing_state()
         self.session.finish(pipeline.frames)
 

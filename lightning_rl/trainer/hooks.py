@@ -145,7 +145,7 @@ class TrainerHooks(KeepsEssentials, LightningModule):
 
         result = checkpoints.load_weights(agent, state_dict, saved, load)
         if agent.sharding:
-            agent.sharding.gather()
+            agent.sharding.copies.gather()
         return result
 
     def __getstate__(self) -> dict[str, Any]:

@@ -18,7 +18,7 @@ from lightning_rl.policy.policy import Policy
 from lightning_rl.schedules import Scheduled
 from lightning_rl.specs import EnvSpec
 from lightning_rl.trainer.extensions import Extensions
-from lightning_rl.trainer.sharding import Units
+from lightning_rl.trainer.units import Units
 from lightning_rl.update.objective import Objective
 
 
