@@ -130,14 +130,22 @@ class AgentInternals:
         if "init_from" in agent.arguments:
             agent.arguments["init_from"] = None
         self.settings = names.all_arguments(agent)
-        self.note_settings(shape | {"lr": lr})
 
         self.architecture = Architecture.of(
             shape, given["critic_network"], given["critic_keys"], agent.mlp_options
         )
-        if codec_of(self.architecture.actor) and "actor" in agent.arguments:
-            # It may have pinned down what it was given, such as the version of its files.
-            agent.arguments["actor"] = names.describe(self.architecture.actor)
+        if codec_of(actor := self.architecture.actor):
+            for name in ("hidden", "activation", "network", "encoders"):
+                if not names.is_default(type(agent), name, given[name]):
+                    raise ConfigError(
+                        f"{name} does not apply to an agent whose actor is a {type(actor).__name__}."
+                    )
+                shape[name] = given[name]  # `init_from` may have brought another agent's default.
+                agent.arguments.pop(name, None)
+            if "actor" in agent.arguments:
+                # It may have pinned down what it was given, such as the version of its files.
+                agent.arguments["actor"] = names.describe(actor)
+        self.note_settings(shape | {"lr": lr})
         if self.architecture.memory:
             around = (
                 (0, 0) if agent.on_policy else (check_int("burn_in", given["burn_in"], 0), agent.n_step - 1)
