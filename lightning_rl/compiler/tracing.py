@@ -47,13 +47,14 @@ class Snapshot:
         )
 
 
-def _is_users(module_name: str | None) -> bool:
+def is_users(module_name: str | None) -> bool:
+    """Whether the Python module of this name holds the user's code, and not ours or a library's."""
     return (module_name or "").partition(".")[0] not in _LIBRARIES
 
 
 def _place(frame: types.FrameType | None) -> str | None:
     """The file and line of a frame, if its code is the user's."""
-    if frame is None or not _is_users(frame.f_globals.get("__name__")):
+    if frame is None or not is_users(frame.f_globals.get("__name__")):
         return None
     return f"{frame.f_code.co_filename}, line {frame.f_lineno}"
 
@@ -178,13 +179,12 @@ class Accesses:
             raise _refusal(place, f"draws from {name}, and not from torch")
         elif kind in (types.MethodType, types.FunctionType):
             self._follow_function(getattr(value, "__func__", value))
-        elif _is_users(kind.__module__) and not issubclass(kind, (Tensor, type, *self._classes)):
+        elif is_users(kind.__module__) and not issubclass(kind, (Tensor, type, *self._classes)):
             with contextlib.suppress(TypeError):  # A class from a compiled extension cannot be watched.
                 self._watch(kind)
 
     def _follow_function(self, function: Any) -> None:
-        is_users = inspect.isfunction(function) and _is_users(function.__module__)
-        if is_users and function not in self._functions:
+        if inspect.isfunction(function) and is_users(function.__module__) and function not in self._functions:
             self._functions.add(function)
             code, found = function.__code__, inspect.getclosurevars(function)
             for name, value in {**found.globals, **found.nonlocals}.items():

@@ -1,8 +1,9 @@
-"""How much memory a run may still take, so that too large a size is refused before it is allocated."""
+"""How much memory a run may still take, and how the process reuses it."""
 
 import pathlib
 from collections.abc import Iterator
 
+import numpy as np
 import psutil
 
 from lightning_rl.errors import ConfigError
@@ -26,6 +27,14 @@ def free_addresses() -> float:
     process = psutil.Process()
     limit = process.rlimit(psutil.RLIMIT_AS)[0] if hasattr(psutil, "RLIMIT_AS") else -1
     return limit - process.memory_info().vms if limit >= 0 else float("inf")
+
+
+def reuse_freed_blocks() -> None:
+    """Keep glibc from giving the tensors of each cycle back to the system, which must then clear new pages.
+
+    It holds on to twice the size of the largest block that was ever freed (see `man mallopt`).
+    """
+    np.empty(16 << 20, np.uint8)
 
 
 def words(path: pathlib.Path) -> list[str]:

@@ -38,6 +38,7 @@ class Pipeline:
 
     Attributes:
         frames: Real env transitions so far, over all ranks.
+        has_users_code: Whether the source, the buffer or a step of the postproc is the user's.
         may_be_real: Whether the env has turned out to exist only once. A resume then takes no old action.
     """
 
@@ -67,6 +68,9 @@ class Pipeline:
             intake.chain,
             intake.curriculum,
             buffer,
+        )
+        self.has_users_code = (
+            settings.has_source or settings.has_buffer or any(c.users for c in self.chain.parts)
         )
         self._origin = "The source" if settings.has_source else "The env"
         collected, apart = (

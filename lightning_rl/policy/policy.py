@@ -174,7 +174,7 @@ class Policy(BasePolicy):
 
     def _random(self, like: Tensor, mask: Tensor | None) -> Fields:
         if self.spec.choose_from and mask is not None:
-            return {("action",): self._uniform[0](torch.zeros(mask.shape, device=mask.device), mask).sample()}
+            return {("action",): self._uniform[0](torch.rand(mask.shape, device=mask.device), mask).mode()}
         masks = [None] * len(self._uniform) if mask is None else mask.split(self._mask_sizes, -1)
         actions: Fields = {}
         part: Any
@@ -182,6 +182,6 @@ class Policy(BasePolicy):
             if isinstance(part, Scale):
                 unit = part.centre.new_empty(len(like), len(part.centre)).uniform_(-1, 1)
                 actions[key] = part.to_env(unit)
-            else:
-                actions[key] = part(torch.zeros(len(like), part.size, device=like.device), legal).sample()
+            else:  # The best of random scores is a uniform choice.
+                actions[key] = part(torch.rand(len(like), part.size, device=like.device), legal).mode()
         return actions

@@ -16,6 +16,7 @@ from lightning_rl.checkpoint.format import SECTION, pack, unpack
 from lightning_rl.compiler.graph import require_compiler
 from lightning_rl.core import credentials
 from lightning_rl.core.aliases import Checkpoint, StateDict
+from lightning_rl.core.memory import reuse_freed_blocks
 from lightning_rl.core.seeds import derive, global_state, restore_globals, seed_globals
 from lightning_rl.errors import CheckpointError, ConfigError
 from lightning_rl.pipeline.resuming import reconcile
@@ -132,6 +133,7 @@ class Fit:
             return
         assert self.session
         agent, trainer, saved, frames = self._agent, self._trainer, self._saved, self._agent.agent.frames
+        reuse_freed_blocks()
         for member in agent.members.values():
             member.microbatch_size = self._data.settings.microbatch_size
         plan_features(agent, self._data.settings, saved, has_all_images=self._data.inputs.images is None)
@@ -185,19 +187,23 @@ class Fit:
         """Run the batch that Lightning has begun, and those after it that nothing watches."""
         self._unwatched.begin()
         try:
-            while self._batch() and self._unwatched.go_on():
-                pass
+            goes_on = self._batch(catch_up=True)
+            # Looking for changes takes a tenth of a small update, and only the user's code makes any.
+            may_change = self.optimization.has_users_code or self._pipeline.has_users_code
+            while goes_on and self._unwatched.go_on():
+                goes_on = self._batch(catch_up=may_change)
         except (RuntimeError, MemoryError) as error:
             advice.explain(error, self._agent, self._data, is_running=True)
             raise
 
-    def _batch(self) -> bool:
+    def _batch(self, *, catch_up: bool) -> bool:
         """Run a batch's cycles, and log if that is due. Returns whether Lightning has nothing to act on."""
         pipeline, trainer, optimization = self._pipeline, self._trainer, self.optimization
         optimization.schedulers.after_epoch(optimization.engine.updates)  # If a resume has skipped it.
         before, self._in_cycle, self._has_stepped = pipeline.frames, True, True
         with self._full_precision():
-            optimization.catch_up()
+            if catch_up:
+                optimization.catch_up()
             for _ in range(pipeline.settings.cycles_per_step):
                 if not pipeline.finished:
                     self._cycles.run()

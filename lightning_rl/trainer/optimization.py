@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 
 from lightning_rl.checkpoint.migrations import outline_by_order
 from lightning_rl.compiler.graph import Graph
-from lightning_rl.compiler.tracing import Snapshot
+from lightning_rl.compiler.tracing import Snapshot, is_users
 from lightning_rl.core import private_torch
 from lightning_rl.core.aliases import Checkpoint, StateDict
 from lightning_rl.errors import ConfigError
@@ -35,6 +35,9 @@ class Optimization:
 
     Between batches and in hooks, the user's code may freeze, thaw or replace parameters, and change groups
     or state. `catch_up` sees that, and arranges the engine anew.
+
+    Attributes:
+        has_users_code: Whether the agent or any part of it is of a user's class.
     """
 
     def __init__(self, agent: AgentInternals) -> None:
@@ -145,6 +148,7 @@ class Optimization:
         steps = self.engine.steps
         self._adams = list({adam: None for d in steps for share in d.shares for adam in share.adams})
         self._parameters = list(agent.parameters())
+        self.has_users_code = any(is_users(type(module).__module__) for module in agent.modules())
         self._trained = list({parameter: None for step in steps for parameter in step.parameters})
         self._warn_of_idle(plan.objectives)
         watched = [table for module in agent.modules() for table in private_torch.members(module) if table]
