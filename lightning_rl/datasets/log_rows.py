@@ -10,7 +10,7 @@ import torch
 from gymnasium import spaces
 
 from lightning_rl.core import names
-from lightning_rl.core.fields import DONE, MASK, REWARD, TERMINATED, TRUNCATED, Fields
+from lightning_rl.core.fields import DONE, MASK, REWARD, TERMINATED, TRUNCATED, Fields, observation_dtype
 from lightning_rl.datasets.cells import Column, read_columns
 from lightning_rl.datasets.columns import DONE_NAMES, groups, mask_space, space_of
 from lightning_rl.datasets.tables import Table, folded, listing
@@ -61,7 +61,7 @@ class Log:
             self._check_total(name, above)
         for name in self._names("time", "episode"):
             self._refuse(cells[name].is_empty()[self._order], name, _EMPTY)
-            keys = cells[name].values[self._order]
+            keys = self._keys(name)[self._order]
             if (keys[1:] < keys[:-1]).any():
                 self._order = self._order[np.argsort(keys, kind="stable")]
         if len(self._order) < len(blank) or (self._order[1:] < self._order[:-1]).any():
@@ -137,6 +137,10 @@ class Log:
             raise ConfigError(f"columns: {name} must have one number in each row, not {size}.")
         return column.values.reshape(-1)
 
+    def _keys(self, name: str) -> np.ndarray:
+        """`[rows]`: the ids or times by which rows are ordered."""
+        return self._numbers(name) if self._cells[name].labels is None else self._cells[name].values
+
     def _flag(self, meaning: str) -> np.ndarray:
         if meaning not in self._meanings:
             return np.zeros(len(self._order), bool)
@@ -153,13 +157,13 @@ class Log:
         terminated, truncated = self._flag("terminated"), self._flag("truncated")
         changes = np.append(np.zeros(len(self._order) - 1, bool), True)
         if "episode" in self._meanings:
-            episode = self._cells[self._meanings["episode"]].values
+            episode = self._keys(self._meanings["episode"])
             changes[:-1] = episode[1:] != episode[:-1]
         last = terminated | truncated | changes
         if folded(self._meanings.get("terminated", "")) in map(folded, DONE_NAMES):
             terminated &= ~truncated
         if "time" in self._meanings:
-            time = self._cells[self._meanings["time"]].values
+            time = self._keys(self._meanings["time"])
             again = np.append(False, (time[1:] == time[:-1]) & ~last[:-1])
             self._refuse(again, self._meanings["time"], "its episode has another row for this time.")
         # An episode's last row may hold only the observation that its last action led to.
@@ -261,9 +265,11 @@ class Log:
         if not (leaf.is_box or used.all()):  # What integer a NaN turns into depends on the processor.
             values = np.nan_to_num(values)
         if not (leaf.is_box and leaf.dtype.startswith("float")):
-            bad = values > np.floor(values)
+            bad, given = values > np.floor(values), torch.from_numpy(values)
             if not leaf.is_box:
-                bad |= outside(leaf, torch.from_numpy(values)).numpy()
+                bad |= outside(leaf, given).numpy()
+            elif meaning != "action":  # Actions of a Box are held as floats.
+                bad |= (given.to(observation_dtype(leaf, given.dtype)) != given).numpy()
             bad = bad.reshape(len(bad), -1) & used[:, None]
             name = group[int(bad.any(0).argmax())] if len(group) == leaf.size else " or ".join(group)
             self._refuse(bad, name, f"the value is not in the space of {meaning}, {leaf}.")

@@ -5,9 +5,11 @@ import types
 import numpy as np
 import pytest
 import torch
+from gymnasium import spaces
 from gymnasium.envs.classic_control import CartPoleEnv
 
 from lightning_rl import BC, DQN, PPO, Imitation, Lagrangian, RLError, RLModule
+from lightning_rl.specs import Space
 from tests.helpers import ROLLOUT, SMALL, fit, read_log, rows
 
 STEPS = {"observation": [0, 1, 2, 3, 4, 5], "action": [0, 1] * 3, "reward": [1, 2, 3, 4, 5, 6]}
@@ -117,3 +119,19 @@ def test_imitation_takes_columns():
     fit(PPO(extensions=[part], **SMALL), "CartPole-v1", 32, **ROLLOUT)[1].save_checkpoint("a.ckpt")
     assert part.expert["action"].tolist() == STEPS["action"]
     assert next(iter(RLModule.load_from_checkpoint("a.ckpt").extensions)).columns == part.columns
+
+
+def test_a_time_may_be_a_column_vector():
+    days = np.array([2, 1, 0, 0, 1, 2])
+    assert learnt(EPISODES | {"day": days[:, None]}, time="day") == ([3, 2, 4, 5], [])
+    with pytest.raises(RLError, match="day must have one number in each row, not 2"):
+        learnt(EPISODES | {"day": np.stack([days, days], 1)}, time="day")
+
+
+@pytest.mark.parametrize(("dtype", "value"), [(np.uint8, 300), (np.uint8, -1), (np.int16, 40_000)])
+def test_an_observation_that_its_dtype_cannot_hold(dtype, value):
+    known = {"observation": Space.of(spaces.Box(0, 3, (1,), dtype), "observation")}
+    beyond_bounds = read_log(EPISODES, {}, known, torch.float32).column(("observation",))
+    assert beyond_bounds.flatten().tolist() == STEPS["observation"]
+    with pytest.raises(RLError, match=r"row 1 .*column observation: the value is not in the space"):
+        read_log(EPISODES | {"observation": [0, value, 2, 3, 4, 5]}, {}, known, torch.float32)
