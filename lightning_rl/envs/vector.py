@@ -1,13 +1,14 @@
 """Gymnasium vector envs in any autoreset mode, on NumPy arrays or on tensors."""
 
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
 import torch
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
+from torch.compiler import is_compiling
 
 from lightning_rl.core.aliases import StateDict
 from lightning_rl.core.fields import Fields
@@ -21,6 +22,7 @@ from lightning_rl.envs.reading import Reader, unpack
 from lightning_rl.envs.simulators import SelfResetting
 from lightning_rl.envs.snapshot import EpisodeSnapshot
 from lightning_rl.errors import ConfigError
+from lightning_rl.specs import Space
 
 #: What Gymnasium and ManiSkill call an episode's last observation.
 _FINAL = {"final_obs", "final_observation"}
@@ -124,7 +126,7 @@ class Vector(LocalEnvs):
         elif self._mode is AutoresetMode.DISABLED and done.any():
             self._overlay(0, done, *self.env.reset(options={"reset_mask": done}))
         elif lacks_final:
-            self._warn_of_missing_final()
+            self._report_missing_final()
         elif self._mode is AutoresetMode.SAME_STEP and (_FINAL & info.keys() or done.any()):
             self._take_final(done, info)
         if self._ragged:
@@ -133,7 +135,7 @@ class Vector(LocalEnvs):
     def _put(self, column: Any, value: Any) -> None:
         column[:] = value if self.device is None else torch.as_tensor(value)
 
-    def _warn_of_missing_final(self) -> None:
+    def _report_missing_final(self) -> None:
         if (self._truncated & ~self._terminated).any():  # After a termination, no value is read from it.
             advice = (
                 "Its value is needed at a time limit. Put each env's last observation in info['final_obs']."
@@ -157,11 +159,27 @@ class Vector(LocalEnvs):
             if self._ragged and finals:
                 self._ragged.overlay_finals(done, list(finals.values()))
         else:
-            self._overlay(1, done, final, final_info)
+            self._overlay_final(done, final, final_info)
         for key, column in self._infos.items():
             if infos.find(final_info, key[-1]):
                 self._put(ending := 0 * column, self._read.info(final_info, key))
                 self._where(done, ending, column)
+
+    def _overlay_final(self, done: Any, final: Any, info: Any) -> None:
+        """Take a whole batch of final observations, in which the envs that go on may have anything."""
+        try:
+            self._overlay(1, done, final, info)
+            return
+        except Fault:  # Only now look at which envs ended, since that makes a GPU wait.
+            if is_compiling():
+                raise
+        if any(ended := done.tolist()):
+            rows = [i if has_ended else ended.index(True) for i, has_ended in enumerate(ended)]
+            try:
+                self._overlay(1, done, _rows(final, rows, self.layout.spec.observation), _rows(info, rows))
+            except Fault as fault:
+                fault.env = None if fault.env is None else rows[fault.env]
+                raise
 
     def _overlay(self, side: int, done: Any, observation: Any, info: Any) -> None:
         for key, value in self._read(observation, info).items():
@@ -221,6 +239,20 @@ class Vector(LocalEnvs):
 
     def close(self) -> None:
         self.env.close()
+
+
+def _rows(batch: Any, rows: list[int], space: Space | None = None) -> Any:
+    """A batch with these rows in place of its own. A part of another length is left as it is."""
+    parts = dict(space.children) if space and not space.is_ragged else {}
+    if isinstance(batch, Mapping):
+        return {name: _rows(part, rows, parts.get(name)) for name, part in batch.items()}
+    if isinstance(batch, gym.spaces.GraphInstance):
+        return batch._make(_rows(part, rows) for part in batch)
+    if isinstance(batch, (list, tuple)):
+        if parts:
+            return [_rows(part, rows, parts.get(place)) for place, part in enumerate(batch)]
+        return [batch[i] for i in rows] if len(batch) == len(rows) else batch
+    return batch[rows] if getattr(batch, "shape", ())[:1] == (len(rows),) else batch
 
 
 class SeededVector(Vector):
