@@ -11,11 +11,25 @@ from lightning_rl.collect.collector import Collector
 from lightning_rl.collect.source import Chunk, Request
 from lightning_rl.core.aliases import StateDict
 from lightning_rl.core.fields import DONE, GROUP, REWARD, VALID, Fields
+from lightning_rl.core.ragged import aligned
 from lightning_rl.core.ranks import Ranks
 from lightning_rl.core.seeds import derive
 from lightning_rl.envs.base import Envs
 from lightning_rl.envs.faults import Fault
 from lightning_rl.envs.ragged import joined
+
+
+def check_alike(argument: str, starts: Fields, others: Fields, hint: str = "") -> None:
+    """Refuse `[envs, ...]` first observations that differ from others which the same seeds gave."""
+    for key, value in starts.items():
+        ours, theirs = aligned([value, others[key]], 1)
+        if (differs := ours != theirs).any():
+            advice = (
+                f"{argument} compares episodes that start alike. In reset, call super().reset(seed=seed) and "
+                f"draw only from np_random. {hint}"
+            )
+            fault = Fault(f"another first {'.'.join(key)} for the same seed", advice)
+            raise fault.at(int(differs.nonzero()[0, 0]))
 
 
 class GroupCollector(Collector):
@@ -84,7 +98,9 @@ class GroupCollector(Collector):
                 return [*steps, (going, _some(step, going))]
             steps.append((going, step := _some(before, going)))
             if len(steps) == 1:
-                self._check_alike()
+                starts = acting.observed()
+                of_first = _some(starts, every - every % self._size)
+                check_alike("group_size", starts, of_first, "A vector env gets a seed for each env.")
             # Envs that cannot wait go on to episodes that do not count, and need legal actions for those.
             acting.act("explore", going if envs.waits and len(going) < len(seeds) else None)
             if envs.step() is not None:
@@ -97,17 +113,6 @@ class GroupCollector(Collector):
     def _after(self) -> Fields:
         following = {key: value for key, value in self.envs.ragged().items() if key[0] == "next"}
         return {key: self.acting.tensors[key] for key in self._outputs} | following
-
-    def _check_alike(self) -> None:
-        for key, value in self.acting.observed().items():
-            groups = value.reshape(self.envs.num_envs // self._size, self._size, -1)
-            if (differs := (groups != groups[:, :1]).any(-1)).any():
-                advice = (
-                    "group_size needs episodes that start alike. In reset, call super().reset(seed=seed) and "
-                    "draw only from np_random. A vector env gets a list, with a seed for each env."
-                )
-                fault = Fault(f"another first {'.'.join(key)} for the same seed", advice)
-                raise fault.at(int(differs.byte().argmax()))
 
     def _padded(self, steps: Sequence[tuple[Tensor, Fields]]) -> Fields:
         """The steps as `[envs, time]`."""

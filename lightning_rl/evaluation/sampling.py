@@ -3,12 +3,11 @@
 from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
-import torch
 
 from lightning_rl.collect.acting import Acting
+from lightning_rl.collect.groups import check_alike
 from lightning_rl.core.fields import Fields
 from lightning_rl.envs.base import Envs
-from lightning_rl.errors import ConfigError
 from lightning_rl.evaluation.playing import seeds_of_round
 
 
@@ -21,13 +20,7 @@ def sampled_rounds(envs: Envs, acting: Acting, seeds: Sequence[int]) -> Iterator
 
     for first in range(0, len(seeds), envs.num_envs):
         own = seeds[first : first + envs.num_envs]
-        for (key, once), again in zip(start(own).items(), start(own).values(), strict=True):
-            if not torch.equal(once, again):
-                raise ConfigError(
-                    f"best_of compares episodes that start alike, and the env gave another first "
-                    f"{'.'.join(key)} for the same seed. In reset, call super().reset(seed=seed) and draw "
-                    "only from np_random."
-                )
+        check_alike("best_of", start(own), start(own))
         yield own
 
 
