@@ -137,10 +137,8 @@ class DecodingBuffer(DatasetBuffer):
 
     def _upcoming(self, items: int) -> Fields:
         """The next rows or sequences, without their images."""
-        (first, offset), size = (
-            divmod(self.taken, _BLOCK),
-            _BLOCK * (self.sequences.length if self.sequences else 1),
-        )
+        first, offset = divmod(self.taken, _BLOCK)
+        size = _BLOCK * (self.sequences.length if self.sequences else 1)
         draw = super().minibatch
         self._blocks = {
             number: self._blocks.get(number) or draw(size, np.random.default_rng([self._seed, number]))

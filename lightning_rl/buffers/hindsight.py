@@ -78,7 +78,6 @@ class Hindsight:
         rows[DESIRED][chosen] = rows[("next", *DESIRED)][chosen] = goals
         achieved, desired = rows[ACHIEVED][chosen].cpu().numpy(), goals.cpu().numpy()
         for key, method in self._methods.items():
-            rows[key][chosen] = (
-                torch.from_numpy(method(achieved, desired))[:, None].to(rows[key].dtype).to(rows[key].device)
-            )
+            values = torch.from_numpy(method(achieved, desired))[:, None]
+            rows[key][chosen] = values.to(rows[key].dtype).to(rows[key].device)
         rows[DONE] = rows[TERMINATED] | rows[TRUNCATED]

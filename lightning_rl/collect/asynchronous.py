@@ -57,7 +57,7 @@ class _Host:
         policy: BasePolicy,
         index: int,
         part: slice,
-        arrays: Any,
+        arrays: Arrays,
     ) -> None:
         envs = open_envs(factory, layout, part.stop - part.start, limit)
         self._collector = Collector(envs, Acting(envs, policy, _CPU))
@@ -103,7 +103,7 @@ class _Order:
 
 
 class AsyncCollector(Source):
-    """See the module's description.
+    """Takes its chunks from worker processes that act by themselves.
 
     Args:
         factory: Makes the envs.
@@ -208,9 +208,8 @@ class AsyncCollector(Source):
     def _replace(self, index: int, loss: WorkerLost) -> None:
         worker, part = self._pool.replace(index, loss, self.calls)
         waiting = [order for order in self._orders if not order.chunk]
-        worker.call(
-            "start", self._pool.seeds[part], (self._placed - len(waiting)) % self._blocks, None, self.calls
-        )
+        block = (self._placed - len(waiting)) % self._blocks
+        worker.call("start", self._pool.seeds[part], block, None, self.calls)
         worker.result()
         self._replaced[part] = True
         for _ in waiting:

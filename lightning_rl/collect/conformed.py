@@ -130,7 +130,8 @@ class Conformed(Source):
         if not spec.sequences:
             return {}, given
         own = [key for key, leaf in spec.observations.items() if leaf.is_ragged]
-        own += [MASK] if spec.choose_from and spec.action_mask else []
+        if spec.choose_from and spec.action_mask:
+            own.append(MASK)
         reader, rest = ragged_reader(self._layout), dict(given)
         ragged: Fields = {}
         for step in ((), ("next",)):
@@ -164,9 +165,8 @@ class Conformed(Source):
         return {"class": type(self._source).__name__, "own": self._source.state_dict(), "lost": self._lost}
 
     def restore(self, state: StateDict, seeds: Sequence[int]) -> int:
-        lost = self._source.restore(
-            state["own"] if state["class"] == type(self._source).__name__ else {}, seeds
-        )
+        is_same_class = state["class"] == type(self._source).__name__
+        lost = self._source.restore(state["own"] if is_same_class else {}, seeds)
         self._lost = np.ones(len(seeds), bool) if lost else state["lost"]
         return lost
 

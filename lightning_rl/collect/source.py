@@ -23,7 +23,7 @@ class Chunk:
     Attributes:
         fields: The transitions.
         lost: A mask of the envs whose open episode was lost just before this chunk, if any.
-        env_warnings: The faults that allowed going on.
+        env_warnings: See `Envs.env_warnings`.
     """
 
     fields: Fields

@@ -84,8 +84,8 @@ class LogReader:
         times = () if "time" in columns else _TIMES
         has_next = "next_observation" in self._meanings.keys() | columns.keys()
         seen = [] if has_next else [*names.strings(self._meanings["observation"])]
-        doubtful = [n for n in chain(times, *map(successors, seen)) if len(self.table.places(n)) == 1]
-        for table in self.table.pieces([*self._uses, *doubtful], survey.edges) if survey else [self.table]:
+        to_check = [n for n in chain(times, *map(successors, seen)) if len(self.table.places(n)) == 1]
+        for table in self.table.pieces([*self._uses, *to_check], survey.edges) if survey else [self.table]:
             log = Log(table, self._meanings, self._cells(table), self._dtype, above)
             log.check_order(times)
             log.check_successors(seen)

@@ -30,11 +30,8 @@ _SHARD = re.compile(r"(.*-)(\d{5})-of-(\d{5})")
 def parquet_files(folder: str) -> list[str]:
     """Those within a folder, by name and with 2 before 10. A name that starts with _ or a dot is none."""
     fs, root = fsspec.url_to_fs(folder)
-    found = [
-        path
-        for path in _within(fs, root, [pathlib.Path(root).resolve()])
-        if path.lower().endswith(".parquet")
-    ]
+    paths = _within(fs, root, [pathlib.Path(root).resolve()])
+    found = [path for path in paths if path.lower().endswith(".parquet")]
     return sorted(found, key=lambda path: (re.sub(r"\d+", lambda digits: digits[0].zfill(20), path), path))
 
 
@@ -151,7 +148,9 @@ class Parquet:
 
     def _first_shape(self, key: str) -> tuple[int, ...]:
         """That of the column's first list which is not empty."""
-        for batch in self._batches([key], 16) if key in self._lists else ():
+        if key not in self._lists:
+            return ()
+        for batch in self._batches([key], 16):
             if first := next(filter(None, (cell.as_py() for cell in batch[key])), None):
                 return np.array(first, object).shape
         return ()
@@ -162,10 +161,9 @@ class Parquet:
         if self._arrow.types.is_struct(column.type):
             raise ConfigError(f"columns: {key} of {self._path} has fields. Give each a column of its own.")
         if not (shape := self._shape(key)):
-            is_empty = key in self._lists
-            return (
-                np.full(len(column), np.nan) if is_empty else column.to_pandas(integer_object_nulls=as_text)
-            )
+            if key in self._lists:  # All are empty.
+                return np.full(len(column), np.nan)
+            return column.to_pandas(integer_object_nulls=as_text)
         if column.null_count == len(column):
             return np.full((len(column), *shape), np.nan)
         filled = np.flatnonzero(self._lengths(column))

@@ -79,10 +79,8 @@ class Dataset:
         """Each of these sets of episodes; of a large set, as many evenly spaced ones as make a piece."""
         kept = [np.zeros_like(each) for each in chosen]
         for each, own in zip(chosen, kept, strict=True):
-            numbers, size = (
-                np.flatnonzero(each),
-                self._bytes * (self.lengths[each].sum() / self.lengths.sum()),
-            )
+            numbers = np.flatnonzero(each)
+            size = self._bytes * (self.lengths[each].sum() / self.lengths.sum())
             step = min(math.ceil(size / PIECE_BYTES), len(numbers) // 2) if self.count > 1 else 1
             own[numbers[:: max(step, 1)]] = True
         found = [[joined([piece.only(rows)]) for rows in masks] for piece, masks in self._pass(kept)]

@@ -48,9 +48,11 @@ class Survey:
 
     def _distinct(self, wanted: Sequence[str]) -> dict[str, Texts]:
         """Each text of these columns once, in the order of appearance."""
+        if not wanted:
+            return {}
         pandas, table = self._table.pandas, self._table
         found: dict[str, list[Series]] = {name: [] for name in wanted}
-        for piece in table.pieces(wanted, self._blocks) if wanted else ():
+        for piece in table.pieces(wanted, self._blocks):
             for name, texts in self._texts(piece, wanted).items():
                 codes, first, counts = np.unique(texts.codes, return_index=True, return_counts=True)
                 rows = {"first": first + piece.first, "count": counts}

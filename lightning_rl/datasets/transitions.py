@@ -91,7 +91,8 @@ def joined(sets: Iterable[Transitions]) -> Transitions:
         needed = is_needed[:-1].nonzero()[:, 0]
         parts.append({key: values.index_select(0, needed) for key, values in each.columns.items()})
         indices.append(torch.searchsorted(needed, each.index) + stored)
-        danglings += [] if each.dangling is None else [each.dangling[needed]]
+        if each.dangling is not None:
+            danglings.append(each.dangling[needed])
         stored += len(needed)
     columns = {key: torch.cat([part.pop(key) for part in parts]) for key in each.columns}
     dangling = torch.cat(danglings) if danglings else None

@@ -23,7 +23,7 @@ class Envs:
     Attributes:
         row: See `Row`. `next.observation` is always the true successor, never a reset one.
         device: Where the row's tensors are, or None if it holds NumPy arrays.
-        env_warnings: For the caller to take after a step: `InfoNames`, and faults that allow going on.
+        env_warnings: For the caller to take after a step: `InfoNames`, and faults that stop only training.
         envs: The env objects in this process.
         simulators: The same, without their wrappers.
         calls: What `start` and `restore` repeat. The caller keeps it up.

@@ -29,7 +29,7 @@ class Reader:
         batch: The leading shape of every value: empty for one env.
 
     Attributes:
-        env_warnings: Faults that allow going on, for the caller to take.
+        env_warnings: `InfoNames`, for the caller to take.
     """
 
     def __init__(self, layout: Layout, batch: tuple[int, ...] = ()) -> None:

@@ -96,14 +96,10 @@ class Inference:
         outputs = {key: value for key, value in chosen.items() if key[0] == "action"}
         outputs |= {("next", *key): chosen[key] for key in (STATE, EXPLORATION) if key in chosen}
         if estimate:
-            within_bounds = ActionCaster(self.policy.spec.action, next(iter(outputs.values())).device)(
-                outputs
-            )
-            action = nest({key: value.to(outputs[key].dtype) for key, value in within_bounds.items()})[
-                "action"
-            ]
+            clipped = self._cast(outputs)
+            action = nest({key: value.to(outputs[key].dtype) for key, value in clipped.items()})["action"]
             # ONNX's optimizer breaks a graph in which callers clip the same tensor once more.
-            outputs |= within_bounds | {key: chosen[key] for key in self.policy.extras}
+            outputs |= clipped | {key: chosen[key] for key in self.policy.extras}
             outputs |= {(name,): value for name, value in self.estimates(step, action).items()}
             if (chances := probabilities(distribution)) is not None:
                 outputs |= flatten(chances, ("probabilities",))
@@ -163,7 +159,11 @@ class Inference:
             )
         inputs = self.read(given, mask, state, batch=batch)
         outputs = self._run(inputs, deterministic, state, estimate=estimate)
-        return outputs | ActionCaster(self.policy.spec.action, next(iter(inputs.values())).device)(outputs)
+        return outputs | self._cast(outputs)
+
+    def _cast(self, outputs: Fields) -> Fields:
+        """The actions among these, as the env's space contains them."""
+        return ActionCaster(self.policy.spec.action, next(iter(outputs.values())).device)(outputs)
 
     def read(
         self, observation: Observation, mask: ActionMask, state: ActingState, *, batch: tuple[int, ...]
@@ -183,9 +183,8 @@ class Inference:
         except Fault as fault:
             raise fault.placed("", "The caller") from fault.__cause__
         for key, (_, dtype) in layout.inputs().items():
-            value = (
-                values[key] if isinstance(values[key], Tensor) else torch.from_numpy(np.array(values[key]))
-            )
+            if not isinstance(value := values[key], Tensor):
+                value = torch.from_numpy(np.array(value))
             inputs[key] = (value if batch else value[None]).to(dtype).to(like.device)
         inputs |= {key: value.to(like.device) for key, value in ragged.items()}
         if ragged and len({value.shape[0] for value in inputs.values()}) > 1:

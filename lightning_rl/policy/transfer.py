@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from lightning_rl.core.fields import MASK, action_dtype, observation_dtype
+from lightning_rl.core.fields import MASK, observation_dtype
 from lightning_rl.envs.codec import codec_of
 from lightning_rl.errors import ConfigError
 from lightning_rl.networks.builder import Actor
@@ -96,8 +96,9 @@ def _copy_actor(old: Policy, new: Policy, spread: bool) -> list[str]:
     if forms[0] == forms[1] and old.spec.action == new.spec.action:
         _load(after.network, state)
         after.head.is_linear = getattr(before.head, "is_linear", False)
-        for ours, theirs in zip(after.head.parameters(), before.head.parameters(), strict=True):
-            ours.copy_(theirs if spread else ours)
+        if spread:
+            for ours, theirs in zip(after.head.parameters(), before.head.parameters(), strict=True):
+                ours.copy_(theirs)
         return ["the actor"]
     last = [name for name, layer in before.network.named_modules() if isinstance(layer, nn.Linear)]
     if not last:
@@ -173,9 +174,10 @@ def _compare(old: Policy, new: Policy) -> None:
             scores = getattr(distribution, "logits", None)
     for key, leaf in new.spec.actions.items():
         actions = [each[key] for each in chosen]
-        for bounded in (old.spec.actions[key], leaf) if leaf.is_box else ():
-            bounds = [torch.from_numpy(bound).to(action_dtype(leaf, floats)) for bound in bounded.bounds()]
-            actions = [action.clamp(*bounds) for action in actions]
+        if leaf.is_box:
+            for space in (old.spec.actions[key], leaf):
+                bounds = [torch.from_numpy(bound).to(floats) for bound in space.bounds()]
+                actions = [action.clamp(*bounds) for action in actions]
         if scores is not None:  # Rounding decides among equal items, which may be in most rows.
             first, second = (scores.gather(1, action[:, None])[:, 0] for action in actions)
             actions[1] = torch.where(torch.isclose(first, second, 1e-5, 1e-6), actions[0], actions[1])

@@ -133,8 +133,8 @@ def plan(
     """
     machine = machines[rank]
     # A launcher such as SLURM may have given each rank its own CPUs already.
-    rivals = [other for other, theirs in enumerate(machines) if theirs.near == machine.near]
-    share = _part(machine.near, rivals.index(rank), len(rivals))
+    sharing = [other for other, theirs in enumerate(machines) if theirs.near == machine.near]
+    share = _part(machine.near, sharing.index(rank), len(sharing))
     budget = max(int(min(len(share), machine.quota / len(machines))), 1)
     requests = {}
     for name in ("learner", "collector"):

@@ -89,7 +89,9 @@ class ParallelEnvs(Envs):
 
     def _fetch_ragged(self, *indices: int) -> None:
         """After anything but a step, from these workers or else from all."""
-        for index in (indices or range(len(self._parts))) if self._is_ragged else ():
+        if not self._is_ragged:
+            return
+        for index in indices or range(len(self._parts)):
             self._pool.workers[index].call("ragged")
             self._parts[index], self._ragged = self._pool.workers[index].result(), {}
 
