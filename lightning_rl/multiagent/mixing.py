@@ -1,8 +1,10 @@
 """Value decomposition for a shared reward: VDN (Sunehag et al., 2018) and QMIX (Rashid et al., 2018)."""
 
 import dataclasses
-from collections.abc import Sequence
-from typing import Any
+import functools
+import itertools
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, TypeAlias
 
 import torch
 import torch.nn.functional as F
@@ -11,7 +13,6 @@ from torch import Tensor, nn
 
 from lightning_rl import (
     DQN,
-    Anchor,
     Extension,
     Loss,
     Needs,
@@ -24,11 +25,14 @@ from lightning_rl import (
     weighted_mean,
 )
 
+_LossFunction: TypeAlias = Callable[[TensorDict], Loss]
+
 
 class VDN(Extension):
     """Trains the sum of DQN's values over all agents of a parallel env on their mean reward.
 
-    Each agent still acts on its own values. One that is absent or has terminated counts as 0.
+    Each agent still acts on its own values. One that is absent or has terminated counts as 0. This
+    loss replaces DQN's own, and the terms that other extensions add to that are kept.
     """
 
     for_team = True
@@ -47,19 +51,30 @@ class VDN(Extension):
         return values.sum(1, keepdim=True)
 
     def objectives(self, objectives: Sequence[Objective]) -> list[Objective]:
-        first, *rest = objectives
-        return [dataclasses.replace(first, loss=self.loss), *rest]
+        terms = {
+            role: _extended(_no_loss, objectives, (part for part in member.extensions if not part.for_team))
+            for role, member in self.agent.role_team.members.items()
+        }
+        terms = {role: term for role, term in terms.items() if term is not _no_loss}
+        earlier = itertools.takewhile(lambda part: part is not self, self.agent.extensions)
+        mixed: _LossFunction = functools.partial(self.loss, terms=terms) if terms else self.loss
+        loss = _extended(mixed, objectives, (part for part in earlier if part.for_team))
+        return [dataclasses.replace(objectives[0], loss=loss), *objectives[1:]]
 
-    def loss(self, batch: TensorDict) -> Loss:
-        """mix(Q(s, a)) towards r + discount mix'(Q'(s', a'))."""
+    def loss(self, batch: TensorDict, terms: Mapping[str, _LossFunction] | None = None) -> Loss:
+        """mix(Q(s, a)) towards r + discount mix'(Q'(s', a')), plus any `terms` on each role's own rows."""
         agent: Any = self.agent
-        team, columns, pulls = agent.role_team, [], []
+        team, columns, added = agent.role_team, [], []
+        metrics: dict[str, Tensor] = {}
         for role, member in team.members.items():
             rows = team.rows(batch, role)
             (q, next_q), present = member.td_values(rows), rows["weight"] > 0
             own = (q * present, next_q * ~rows["next", "terminated"], rows["next", "reward"] * present)
             columns.append([team.by_step(values, batch, role) for values in own])
-            pulls += [part.loss(rows)[0] for part in member.extensions if isinstance(part, Anchor)]
+            if terms and role in terms:
+                term, more = terms[role](rows)
+                added.append(term)
+                metrics |= {team.prefix(role) + name: number for name, number in more.items()}
         q, next_q, reward = (torch.cat(parts, 1) for parts in zip(*columns, strict=True))
         shared = team.shared(batch)
         with torch.no_grad():
@@ -67,10 +82,22 @@ class VDN(Extension):
             target = reward.mean(1, keepdim=True) + agent.discount(shared) * following
         value = self.mix(q, shared, target=False)
         loss, td_error = agent.head.loss(value[None], target)
-        return sum(pulls, weighted_mean(loss, shared.get("weight", None))), {
-            "value": value.detach(),
-            "td_error": td_error,
-        }
+        metrics |= {"value": value.detach(), "td_error": td_error}
+        return sum(added, weighted_mean(loss, shared.get("weight", None))), metrics
+
+
+def _no_loss(rows: TensorDict) -> Loss:
+    return rows["weight"].new_zeros(()), {}
+
+
+def _extended(
+    loss: _LossFunction, objectives: Sequence[Objective], parts: Iterable[Extension]
+) -> _LossFunction:
+    """`loss`, with what these extensions add to the first objective."""
+    objectives = [dataclasses.replace(objectives[0], loss=loss), *objectives[1:]]
+    for part in parts:
+        objectives = part.objectives(objectives)
+    return objectives[0].loss
 
 
 class QMIX(VDN):

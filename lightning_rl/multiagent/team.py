@@ -83,6 +83,10 @@ class Team:
             step["observation"] = self._first.agent.policy.normalizer(step)
         return rows
 
+    def prefix(self, name: str) -> str:
+        """What the names of this role's metrics begin with: nothing, if it is the only one."""
+        return f"{name}/" if len(self.members) > 1 else ""
+
     def role_of(self, player: PlayerName) -> str:
         """The role of the agent with this name. None stands for any, if all play alike."""
         known = {agent: role for role, agents in self.spec.agents.items() for agent in agents}
@@ -125,9 +129,6 @@ class Team:
                 f"by_role: the checkpoint has optimizers for {', '.join(before) or 'no single role'}. Name "
                 "the same roles, or go on from a file without optimizers, such as best.ckpt."
             )
-
-    def prefix(self, name: str) -> str:
-        return f"{name}/" if len(self.members) > 1 else ""
 
     def objectives(self, by_member: Sequence[Sequence[Objective]]) -> list[Objective]:
         """The roles' objectives of one name as one, whose loss is their sum."""

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from lightning_rl import DQN, PPO, QMIX, SAC, VDN, RLModule, default_callbacks
+from lightning_rl import DQN, PPO, QMIX, SAC, VDN, Extension, RLModule, default_callbacks
 from lightning_rl.core.fields import to_tensordict
 from tests.helpers import fit, mostly_slow, score
 from tests.internals import pool_of
@@ -101,6 +101,34 @@ def test_vdn_sums_the_values_of_those_present_and_of_those_who_join():
     targets = [(1 + 11) / 3 + 12 / 2, (2 + 12) / 3 + 34 / 2, (13 + 23) / 3 + 36 / 2, (14 + 24) / 3 + 38 / 2]
     assert metrics["value"].flatten().tolist() == values
     assert metrics["td_error"].tolist() == pytest.approx(np.abs(np.subtract(values, targets)))
+
+
+class Pull(Extension):
+    """Adds a term that pulls a weight of its own from 0 towards 1."""
+
+    def build(self, networks):
+        self.weight = torch.nn.Parameter(torch.zeros(()))
+
+    def objectives(self, objectives):
+        first, *rest = objectives
+        return [first.plus(self.term, [self.weight]), *rest]
+
+    def term(self, batch):
+        return (self.weight - 1).square(), {self.name: self.weight.detach()}
+
+
+class TeamPull(Pull):
+    for_team = True
+
+
+def test_a_mixer_keeps_the_terms_that_other_extensions_add_wherever_they_are_listed():
+    parts = [TeamPull(), Pull(), QMIX(4, 4), Pull(), TeamPull()]
+    agent = DQN(hidden=[4], optimizer="SGD", lr=0.125, max_grad_norm=None, anchor=100, extensions=parts)
+    data, _ = fit(agent, Signal, 4, frames_per_cycle=4, learning_starts=0, batch_size=4)
+    pulls = [part for part in agent.modules() if isinstance(part, Pull)]
+    assert [part.weight.item() for part in pulls] == [0.25] * 6  # One step, with each term counted once.
+    _, metrics = agent.all_objectives()[0].loss(to_tensordict(data.buffer.storage.read(np.arange(4))))
+    assert {"team_pull", "team_pull_2", "speaker/pull", "listener/anchor_distance", "td_error"} <= {*metrics}
 
 
 @pytest.mark.parametrize(
