@@ -1,5 +1,7 @@
 """Shrink and perturb (Ash and Adams, 2020), against the loss of plasticity (Nikishin et al., 2022)."""
 
+import sys
+
 from torch import Tensor
 
 from lightning_rl import Cycle, Extension, Pretrained, Target, check_int, check_range
@@ -9,8 +11,8 @@ class PeriodicReset(Extension):
     """Now and then moves the agent's weights towards new random ones, and restarts their optimizer state.
 
     weight = keep * weight + (1 - keep) * fresh, in target networks too. Replay, normalisers, frozen
-    parameters, `Pretrained` encoders, a learnt temperature and other extensions stay as they are. There is
-    no reset in the last `every / 2` updates of a run, which could not recover from it.
+    parameters, `Pretrained` encoders, a learnt temperature, GRPO's reference and other extensions stay as
+    they are. There is no reset in the last `every / 2` updates of a run, which could not recover from it.
 
     Args:
         every: The number of updates between resets. A reset waits for the end of its cycle.
@@ -39,7 +41,7 @@ class PeriodicReset(Extension):
         fresh: dict[Tensor, Tensor] = {
             p: drawn[name].to(p) for name, p in agent.named_parameters() if p in trained
         }
-        targets = (module for module in agent.own_modules() if isinstance(module, Target))
+        targets = (m for m in agent.own_modules() if isinstance(m, Target) and m.every < sys.maxsize)
         copies = [pair for target in targets for pair in target.pairs()[0] if pair[1] in fresh]
         for parameter, source in (*copies, *zip(fresh, fresh, strict=True)):
             parameter.lerp_(fresh[source], 1 - self.keep)

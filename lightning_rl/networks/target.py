@@ -21,7 +21,7 @@ class Target(nn.Module):
     Args:
         source: The network to follow.
         tau: How far the parameters move at each step; 1 copies them. Buffers are always copied.
-        every: The number of updates between steps.
+        every: The number of updates between steps. With `sys.maxsize` it keeps its first weights.
     """
 
     def __init__(self, source: nn.Module, tau: float = 1.0, every: int = 1) -> None:

@@ -13,6 +13,7 @@ from tensordict import TensorDict
 
 from lightning_rl import (
     DQN,
+    GRPO,
     PPO,
     RND,
     SAC,
@@ -81,6 +82,16 @@ def test_a_reset_shrinks_and_perturbs_weights_and_targets_and_restarts_the_optim
     assert torch.equal(weights(agent.actor), watch.before[2])
     steps = [{state["step"].item() for state in o.state.values()} for o in trainer.optimizers]
     assert steps == [{12}, {22}]
+
+
+@pytest.mark.parametrize("cls", [DQN, GRPO])
+def test_a_reset_leaves_the_copy_of_the_first_policy_alone(cls):
+    options, sizes = ({"anchor": 100}, REPLAY) if cls is DQN else ({"kl_coef": 0.1}, {"group_size": 2})
+    agent = cls(extensions=[PeriodicReset(every=1, keep=0)], lr=0, **options, **SMALL)
+    first = weights(agent.build_networks(RLDataModule("CartPole-v1", total_frames=9)).actor)
+    fit(agent, "CartPole-v1", 150, num_envs=2, **sizes)
+    assert not torch.equal(weights(agent.actor), first)
+    assert torch.equal(weights(agent.extensions[1].first_actor if cls is DQN else agent.reference), first)
 
 
 @pytest.mark.parametrize("cls", [TD3, PPO])
