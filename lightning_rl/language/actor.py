@@ -176,9 +176,13 @@ class Replies:
             )
         return torch.from_numpy(np.stack([padded(reply, most) for reply in replies])).to(self._device)
 
+    def token_mask(self, action: Tensor) -> Tensor:
+        """`[rows, max_new_tokens]`: where there are tokens."""
+        return action != PADDING
+
     def token_log_probs(self, action: Tensor) -> tuple[Tensor, Tensor]:
-        """`[rows, max_new_tokens]` each: the tokens' log-probabilities, and where there are tokens."""
-        actor, mask = self._actor, action != PADDING
+        """`[rows, max_new_tokens]` each: the tokens' log-probabilities, and `token_mask`."""
+        actor, mask = self._actor, self.token_mask(action)
         replies = list(map(unpadded, action.cpu().numpy()))
         log_probs, entropies = (
             values.new_zeros(mask.shape).masked_scatter(mask, values)

@@ -1,5 +1,6 @@
 """Whole runs: learning, logs, checkpoints, exports and the command."""
 
+import collections
 import csv
 import inspect
 import json
@@ -19,6 +20,7 @@ import lightning_rl
 from lightning_rl import BC, GRPO, ConfigError, RLModule, export, record
 from lightning_rl.checkpoint import limits
 from lightning_rl.cli.main import main
+from lightning_rl.language.scoring import Scorer
 from lightning_rl.trainer.samples import _cell
 from tests.conftest import ROOT
 from tests.helpers import assert_same, check_resume, fit, mostly_slow, python, weights
@@ -125,6 +127,14 @@ def test_microbatches_and_workers_give_the_same_update(model, change):
         fit(agent, Calculator, 8, group_size=4, **options)
     before, whole, other = map(weights, agents)
     assert (whole - other).abs().max() < 1e-3 * (whole - before).abs().max()
+
+
+def test_a_mean_over_tokens_costs_no_pass_to_count_them(model, monkeypatch):
+    passes, score = collections.Counter(), Scorer.__call__
+    monkeypatch.setattr(Scorer, "__call__", lambda *given: passes.update([average]) or score(*given))
+    for average in ("tokens", "episodes"):
+        fit(grpo(model, average=average), frames=8, **on_prompts(num_envs=8, microbatch_size=4))
+    assert passes["tokens"] == passes["episodes"] > 0
 
 
 @pytest.mark.slow
