@@ -34,6 +34,14 @@ from .core.names import Component as Component, resolve_component as resolve_com
 from .core.ranks import Ranks as Ranks
 from .datamodule import RLDataModule as RLDataModule
 from .datasets.dataset import read_dataset as read_dataset
+from .entities.attention_model import AttentionModel as AttentionModel
+from .entities.encoders import (
+    ItemFeatures as ItemFeatures,
+    MessagePassing as MessagePassing,
+    SetAttention as SetAttention,
+)
+from .entities.instances import Instances as Instances
+from .entities.tsp import TSP as TSP
 from .errors import (
     ConfigError as ConfigError,
     RLError as RLError,
@@ -124,6 +132,7 @@ from .tools.diagnosing import diagnose as diagnose
 from .tools.exporting import export as export
 from .tools.recording import record as record
 from .tools.reporting import report as report
+from .tools.solving import best_episodes as best_episodes
 from .trainer.backend import StrategyBackend as StrategyBackend
 from .update.backend import GradientBackend as GradientBackend
 from .update.objective import Loss as Loss, Objective as Objective
@@ -131,12 +140,3 @@ from .update.observations import by_observation as by_observation
 from .workers.cpus import Role as Role, Roles as Roles
 
 __version__: str
-from .entities.attention_model import AttentionModel as AttentionModel
-from .entities.encoders import (
-    ItemFeatures as ItemFeatures,
-    MessagePassing as MessagePassing,
-    SetAttention as SetAttention,
-)
-from .entities.instances import Instances as Instances
-from .entities.tsp import TSP as TSP
-from .tools.solving import best_episodes as best_episodes

@@ -18,7 +18,8 @@ class Lagrangian(Extension):
 
     With excess = (recent cost of training episodes - limit) / limit, kept within [-1, 1], the multiplier
     is `gain * excess` plus the sum of `rate * excess` over each thousand frames, and never negative.
-    Open episodes count once they have cost twice as much as both. best.ckpt keeps to the limit in validation.
+    If unfinished episodes have cost over twice the limit and twice the recent cost, their cost counts
+    instead. best.ckpt keeps to the limit in validation.
 
     Args:
         cost: The `info` key of a step's cost.

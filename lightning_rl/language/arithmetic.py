@@ -19,7 +19,7 @@ class ArithmeticEnv(PromptEnv):
     """Asks for the sum of two numbers from 10 to 39. A reply is correct if its last number is that sum.
 
     Args:
-        split: `train` has 650 prompts, `val` 50 and `test` 200. Two of them never share a pair of numbers,
+        split: `train` has 650 prompts, `val` 50 and `test` 200. No pair of numbers is in two splits,
             in either order.
     """
 

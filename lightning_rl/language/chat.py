@@ -125,10 +125,8 @@ class Chat(Codec):
     def logged_reply(self, text: str) -> np.ndarray:
         """The action that says this, and then ends its turn."""
         ends = (self._special[token] for token in self.end_tokens if token in self._special)
-        if (
-            len(tokens := [*self._ids(_as_text(text, ends), goes_on=self._is_plain), self._end])
-            > self.max_new_tokens
-        ):
+        tokens = [*self._ids(_as_text(text, ends), goes_on=self._is_plain), self._end]
+        if len(tokens) > self.max_new_tokens:
             raise TooLong(
                 f"The reply {shown(text)} has {len(tokens):,} tokens, and max_new_tokens is "
                 f"{self.max_new_tokens:,}. Raise that, or shorten it."

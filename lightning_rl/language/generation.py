@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from lightning_rl.core import names
-from lightning_rl.language.tokens import Tokens, common_length
+from lightning_rl.language.tokens import PADDING, Tokens, common_length
 
 
 class ReplyGenerator(names.RecordsArguments, names.Storable):
@@ -76,8 +76,8 @@ class _Batch:
     def extend(self, tokens: Sequence[Sequence[int]]) -> None:
         """Read further tokens of each row. Those of the shorter rows are padded on the left."""
         width = max(map(len, tokens))
-        ids = self._mask.new_tensor([[-1] * (width - len(own)) + list(own) for own in tokens])
-        self._mask = torch.cat([self._mask, ids >= 0], 1)
+        ids = self._mask.new_tensor([[PADDING] * (width - len(own)) + list(own) for own in tokens])
+        self._mask = torch.cat([self._mask, ids != PADDING], 1)
         outputs = self._model(
             input_ids=ids.clamp(min=0),
             attention_mask=self._mask,

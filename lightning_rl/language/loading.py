@@ -64,9 +64,8 @@ class ModelFiles:
                 ends = None
         if getattr(self.config, "quantization_config", None):
             raise ConfigError(f"LanguageModel: {name} is quantised. Name the model that it was made from.")
-        self.end_tokens = {*(ends if isinstance(ends, list) else [ends]), self.tokenizer.eos_token_id} - {
-            None
-        }
+        ends = ends if isinstance(ends, list) else [ends]
+        self.end_tokens = {*ends, self.tokenizer.eos_token_id} - {None}
 
     def model(self) -> Any:
         """The causal model in float32, and without dropout, which would change each probability."""

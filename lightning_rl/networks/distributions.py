@@ -46,7 +46,7 @@ def _noise(like: Tensor, given: Tensor | None) -> Tensor:
 
 
 class Scale(WithConstants):
-    """Maps a Box to flat vectors in [-1, 1] and back. Unbounded elements pass unchanged."""
+    """Maps a Box to flat vectors in [-1, 1] and back. An element that lacks a bound is not scaled."""
 
     centre: Tensor
     radius: Tensor

@@ -55,8 +55,9 @@ class FlowPolicy(Actor, StatefulActor):
     """Turns noise into a chunk of Box actions, executes the first of them, and then looks again.
 
     It can show every way in which the demonstrations act, where a Gaussian would take their mean. It acts
-    with averaged weights. Observations and actions are standardised by the data that it has seen before its
-    first update. The agent's `hidden`, `network`, `encoders` and `actor_keys` shape its network.
+    with averaged weights. It standardises observations and actions by the data that it has seen before its
+    first update, or by the first 1,000 rows if that was less. The agent's `hidden`, `network`, `encoders` and
+    `actor_keys` shape its network.
 
     Args:
         chunk: The actions that it predicts at once.
