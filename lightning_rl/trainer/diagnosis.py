@@ -22,6 +22,7 @@ _CERTAIN, _NARROW = 0.02, -2.5
 #: Too few updates for any run, and for one that has not improved.
 _HARDLY_ANY, _FEW = 50, 300
 _NOT_LOGGED = "the run did not log what that needs"
+_ACTIONS_UNKNOWN = "the run did not note how many of its actions are continuous, if any"
 
 _DATA = r"data/(.+/)?"
 _OBSERVATIONS = rf"{_DATA}observation_size(/.+)?"
@@ -169,7 +170,9 @@ def _diverging_values(log: RunLog) -> Finding | None:
     if not log.env_rewards:
         raise Unknown("an extension may change the rewards")
     rewards, mean = np.abs(log.values(f"{_DATA}reward_(min|max)")), _mean_reward(log)
-    if not log.applies("gamma") or not (rewards.size or mean is not None):
+    if not log.applies("gamma"):
+        raise Unknown("the agent has no gamma")
+    if not rewards.size and mean is None:
         raise Unknown(_NOT_LOGGED)
     gamma, lengths = log.options["gamma"], log.values("(train|val)/length")
     if gamma == 1 and not lengths.size:
@@ -198,7 +201,7 @@ def _collapsed_entropy(log: RunLog) -> Finding | None:
         late, elements = np.median(curve.late), log.facts.get("continuous")
         if elements is None and curve.values.min() < 0:
             if not log.has_improved():
-                raise Unknown("the run did not note the size of its actions")
+                raise Unknown(_ACTIONS_UNKNOWN)
         elif late < (_NARROW * elements if elements else _CERTAIN) and not log.has_improved():
             return Finding(
                 f"The policy's entropy collapsed to {_rounded(late)} while the return has not improved, so "
@@ -209,10 +212,10 @@ def _collapsed_entropy(log: RunLog) -> Finding | None:
 
 
 def _stuck_actions(log: RunLog) -> Finding | None:
-    if not log.collects:
+    if not log.collects or log.applies("epsilon") or log.applies("action_mask"):  # Those two mean choices.
         return None
-    if not log.facts:
-        raise Unknown(_NOT_LOGGED)
+    if not log.facts and not log.has_improved():
+        raise Unknown(_ACTIONS_UNKNOWN)
     for curve in log.matching(f"{_DATA}actions_at_bound").values():
         if (share := np.median(curve.late)) > 0.7 and not log.has_improved():
             return Finding(
@@ -242,7 +245,7 @@ def _large_steps(log: RunLog) -> Finding | None:
 
 
 def _useless_values(log: RunLog) -> Finding | None:
-    if log.matching(_VALUE_LOSSES) and not log.facts:
+    if log.matching(_VALUE_LOSSES) and not log.facts and not log.has_improved():
         raise Unknown(_NOT_LOGGED)
     for curve in log.matching(f"{_OBJECTIVE}explained_variance").values():
         if len(curve.values) > 2 and (share := np.median(curve.late)) < 0.05 and not log.has_improved():

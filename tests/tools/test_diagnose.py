@@ -76,10 +76,20 @@ def test_an_older_run_is_checked_as_far_as_it_can_be():
     curves = {"train/return": [1e6 * each for each in FLAT], "train/length": 10, "ppo/value_loss": 1e14}
     diagnosis = diagnosed(curves | {"ppo/entropy": 0.001}, {}, facts=None)
     assert [*diagnosis.findings] == ["reward scale", "collapsed entropy"]
-    assert diagnosis.sentences()[-1] == (
-        "Not checked, since the run did not log what that needs: observation scale, stuck actions, "
-        "useless values."
-    )
+    assert diagnosis.sentences()[-2:] == [
+        "Not checked, since the run did not log what that needs: observation scale, useless values.",
+        "Not checked, since the run did not note how many of its actions are continuous, if any: stuck "
+        "actions.",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("curves", "options"),
+    [({"train/return": FLAT}, {"epsilon": 0.1}), ({"train/return": RISING, "ppo/value_loss": 1}, {})],
+)
+def test_an_older_run_is_not_asked_for_what_could_not_count(curves, options):
+    diagnosis = diagnosed(curves, {"train/length": 100}, facts=None, **options)
+    assert [*diagnosis.unchecked] == ["observation scale"]
 
 
 def test_the_later_part_of_a_good_run_is_not_taken_for_a_bad_one():
