@@ -14,6 +14,7 @@ from torch import Tensor
 
 from lightning_rl.agents.dreamerv3 import DreamerV3
 from lightning_rl.callbacks.attached import data_of
+from lightning_rl.callbacks.video import check_can_film
 from lightning_rl.checkpoint.io import write_files
 from lightning_rl.core.aliases import StateDict
 from lightning_rl.core.seeds import isolated
@@ -47,9 +48,8 @@ class ImaginationRecorder(Callback):
         self.max_steps = check_int("max_steps", max_steps, context)
 
     def on_fit_start(self, trainer: Trainer, module: LightningModule) -> None:
-        agent, data = cast(DreamerV3, module), data_of(trainer)
-        if data.factory is None or data.shares_env:
-            raise ConfigError("ImaginationRecorder makes an env of its own, and this run can make none.")
+        check_can_film(self, trainer)
+        agent = cast(DreamerV3, module)
         if not hasattr(agent, "imagined_pictures") or agent.role_team:
             raise ConfigError("ImaginationRecorder needs DreamerV3, in an env with a single agent.")
         if agent_internals(agent).sharding:

@@ -6,9 +6,17 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 
 from lightning_rl.callbacks.attached import agent_of, data_of
 from lightning_rl.errors import ConfigError, check_int
-from lightning_rl.tools.paths import unused
+from lightning_rl.tools.paths import local_path, unused
 from lightning_rl.tools.recording import film, writer_for
 from lightning_rl.trainer.reporting import run_directory
+
+
+def check_can_film(callback: Callback, trainer: Trainer) -> None:
+    """Refuse a run that has no env to spare, or no local folder for films. Every rank must call this."""
+    data, name = data_of(trainer), type(callback).__name__
+    if data.factory is None or data.shares_env:
+        raise ConfigError(f"{name} makes an env of its own, and this run can make none.")
+    local_path(f"With {name}, the log folder", run_directory(trainer))
 
 
 class VideoRecorder(Callback):
@@ -24,9 +32,8 @@ class VideoRecorder(Callback):
         self.format, self.max_steps = format, check_int("max_steps", max_steps)
 
     def setup(self, trainer: Trainer, module: LightningModule, stage: str) -> None:
-        data = data_of(trainer)
-        if stage != "predict" and (data.factory is None or data.shares_env):
-            raise ConfigError("VideoRecorder makes an env of its own, and this run can make none.")
+        if stage != "predict":
+            check_can_film(self, trainer)
 
     def on_validation_end(self, trainer: Trainer, module: LightningModule) -> None:
         agent, factory, folder = agent_of(trainer), data_of(trainer).factory, run_directory(trainer)

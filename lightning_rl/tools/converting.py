@@ -5,7 +5,7 @@ import pathlib
 from lightning_rl.checkpoint.io import write_files
 from lightning_rl.core import configs
 from lightning_rl.errors import ConfigError
-from lightning_rl.tools.paths import PathLike
+from lightning_rl.tools.paths import PathLike, local_path
 from lightning_rl.tools.sb3_models import convert_model
 from lightning_rl.tools.sb3_settings import ALGORITHMS, zoo_config
 
@@ -31,7 +31,7 @@ def convert(
         statistics: For a model that was trained under VecNormalize: an .npz with the `mean` and `var` of
             its `obs_rms`, its `clip_obs` and its `epsilon`; or `none` if it did not normalise observations.
     """
-    path, target = pathlib.Path(source), pathlib.Path(output)
+    path, target = pathlib.Path(source), local_path("output", output)
     zipped = path.with_name(f"{path.name}.zip")  # As `model.save("name")` writes it.
     if not path.exists() and zipped.exists():
         path = zipped

@@ -24,7 +24,7 @@ from lightning_rl.module import RLModule
 from lightning_rl.plugins import plugin
 from lightning_rl.specs import Space, pick
 from lightning_rl.tools.env_specs import spec_as_json
-from lightning_rl.tools.paths import PathLike, output_folder
+from lightning_rl.tools.paths import PathLike, local_path, output_folder
 from lightning_rl.tools.playing import episode, saved_factory, single_env
 from lightning_rl.trainer.agent import agent_internals
 
@@ -64,14 +64,12 @@ def collect_dataset(
         raise ConfigError(f"format must be {' or '.join(known)}, got {format!r}.")
     paths = [ckpt_path] if isinstance(ckpt_path, (str, os.PathLike)) else ckpt_path
     counts = check_int("episodes", episodes), check_int("max_steps", max_steps)
-    playing = _playing(paths, env, *counts, seed, explore)
+    playing = _playing(paths, env, *counts, check_int("seed", seed, 0), explore)
     if format == "minari":
-        if name := next(
-            (name for name, value in {"fps": fps, "task": task}.items() if value is not None), None
-        ):
-            raise ConfigError(f"{name} does not apply to format=minari.")
+        if fps is not None or task is not None:
+            raise ConfigError(f"{'task' if fps is None else 'fps'} does not apply to format=minari.")
         return _as_minari(os.fspath(dataset), playing)
-    folder = pathlib.Path(dataset).expanduser()
+    folder = local_path("dataset", dataset).expanduser()
     if folder.is_file() or any(folder.glob("*")):
         raise ConfigError(f"dataset: {dataset} exists already. Name a new folder.")
     if task is not None and not (isinstance(task, str) and task.strip()):

@@ -13,9 +13,16 @@ from lightning_rl.trainer.earlier import exists
 PathLike = str | os.PathLike[str]
 
 
+def local_path(name: str, path: PathLike) -> pathlib.Path:
+    """An argument as a path. A URL is refused, since it would become a local folder such as `s3:`."""
+    if "://" in str(path):
+        raise ConfigError(f"{name} must be a local path, got {path}.")
+    return pathlib.Path(path)
+
+
 def output_file(output: PathLike, *endings: str) -> pathlib.Path:
     """The path of a file to write, checked before the work begins."""
-    path = pathlib.Path(output)
+    path = local_path("output", output)
     if path.is_dir():
         raise ConfigError(f"output: {output} is a folder. Name a file that ends in {' or '.join(endings)}.")
     if path.suffix.lower() not in endings:
@@ -26,7 +33,7 @@ def output_file(output: PathLike, *endings: str) -> pathlib.Path:
 @contextlib.contextmanager
 def output_folder(output: PathLike) -> Iterator[pathlib.Path]:
     """A folder to fill, which becomes `output` unless something is raised. No file is replaced."""
-    path = pathlib.Path(output).resolve()
+    path = local_path("output", output).resolve()
     if path.exists() and (path.is_file() or any(path.iterdir())):
         raise ConfigError(f"output: {output} exists and is not empty. Name a new folder.")
     try:

@@ -8,7 +8,8 @@ from gymnasium.vector import VectorEnv
 
 from lightning_rl.checkpoint import arguments, io
 from lightning_rl.checkpoint.format import upgrade
-from lightning_rl.core.names import Component, revive
+from lightning_rl.core.names import Component, dotted, plain, revive
+from lightning_rl.datamodule import RLDataModule
 from lightning_rl.envs.codec import codec_of
 from lightning_rl.envs.factory import EnvFactory
 from lightning_rl.envs.wrappers import unscaled_rewards
@@ -17,20 +18,18 @@ from lightning_rl.module import RLModule
 from lightning_rl.tools.paths import PathLike
 from lightning_rl.trainer.agent import agent_internals
 
+_ENV_OPTIONS = ["env_kwargs", "wrappers", "action_mask", "choose_from", "action_repeat"]
+_ENV_OPTIONS += ["agent_roles", "players"]
+
 
 def saved_factory(ckpt_path: PathLike, env: Component | None) -> EnvFactory:
     """The factory of a checkpoint's env, or of `env` with the checkpoint's options for it."""
-    saved = upgrade(io.read(ckpt_path), ckpt_path)["data"]["init_args"]
-    wanted = [
-        "env_kwargs",
-        "wrappers",
-        "action_mask",
-        "choose_from",
-        "action_repeat",
-        "agent_roles",
-        "players",
-    ]
-    wanted += ["env", "vectorize"] if env is None else []
+    data = upgrade(io.read(ckpt_path), ckpt_path)["data"]
+    saved = data["init_args"]
+    if data["class_path"] != dotted(RLDataModule):
+        # What a subclass passed on counts. Where that is what it was given, the latter has kept its tuples.
+        saved |= {name: value for name, value in data["settings"].items() if value != plain(saved.get(name))}
+    wanted = [*_ENV_OPTIONS, *(["env", "vectorize"] if env is None else [])]
     saved["wrappers"] = arguments.without_recorders(saved.get("wrappers"))
     options = {name: revive(name, saved[name], arguments.KINDS) for name in wanted if saved.get(name)}
     if env is None and "env" not in options:

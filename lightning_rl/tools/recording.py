@@ -43,6 +43,7 @@ def record(
         env: The env, if the checkpoint could not store it.
     """
     writer_for(output)
+    seed = check_int("seed", seed, 0)
     seeds = range(seed, seed + check_int("episodes", episodes))
     agent, factory = RLModule.load_from_checkpoint(ckpt_path), saved_factory(ckpt_path, env)
     film(agent, factory, output, seeds, check_int("max_steps", max_steps), show_progress=True)

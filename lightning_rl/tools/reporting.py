@@ -22,6 +22,7 @@ from lightning_rl.tools.comparing import (
     score,
 )
 from lightning_rl.tools.diagnosing import Diagnosis
+from lightning_rl.tools.paths import local_path
 from lightning_rl.tools.runs import Run, group, read_runs
 
 _HEADINGS = ["Config", "Runs", "At frame"]
@@ -58,7 +59,8 @@ def report(
         labels: A name for each of the folders. Runs with different names are never pooled.
     """
     figure = require("matplotlib.figure", "report", "report").Figure(layout="constrained")
-    picture, table, html = (pathlib.Path(output, name) for name in ("curves.png", "table.md", "report.html"))
+    target = local_path("output", output)
+    picture, table, html = (target / name for name in ("curves.png", "table.md", "report.html"))
     is_ours = _begins(table, f"| {' | '.join(_HEADINGS)} |")
     for file, may_go in ((table, is_ours), (picture, is_ours), (html, _begins(html, page.START))):
         if file.exists() and not may_go:
@@ -150,10 +152,8 @@ def _table(groups: Groups, metric: str) -> list[list[str]]:
         rows.append(row := [label, count, where, middle, f"{low} to {high}" if len(runs) > 1 else "one run"])
         first, baseline = baselines.setdefault(str(runs[0].options.get("env")), (row, values))
         if first is not row:
-            rows[0][5:], first[5:] = (
-                ["Difference", "Probability of improvement", "Verdict"],
-                ["", "", "baseline"],
-            )
+            rows[0][5:] = ["Difference", "Probability of improvement", "Verdict"]
+            first[5:] = ["", "", "baseline"]
             row += _comparison(values, baseline, metric)
     return [row + [""] * (len(rows[0]) - len(row)) for row in rows]
 

@@ -225,12 +225,9 @@ def _options(folder: pathlib.Path) -> dict[str, Any]:
         options |= config["model"].get("init_args", {}) | config["data"]["init_args"]
     else:  # A run from Python, or from a command with classes of its own.
         options = _parsed(folder / "hparams.yaml")
-    if "save_every_minutes" in config and config.get(
-        "schedule"
-    ):  # The first shows that our command wrote it.
-        options[_SCHEDULE] = {
-            configs.parse_option(str(key)): each for key, each in config["schedule"].items()
-        }
+    is_ours = "save_every_minutes" in config  # Only our command writes that.
+    if is_ours and (schedule := config.get("schedule")):
+        options[_SCHEDULE] = {configs.parse_option(str(key)): each for key, each in schedule.items()}
     return {name: value for name, value in options.items() if name not in _INCIDENTAL}
 
 

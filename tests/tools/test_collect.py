@@ -3,9 +3,9 @@ import numpy as np
 import pytest
 from gymnasium.envs.classic_control import PendulumEnv
 
-from lightning_rl import PPO, SAC, collect_dataset
+from lightning_rl import PPO, SAC, RLDataModule, collect_dataset
 from tests import toys
-from tests.helpers import REPLAY, SMALL, fit
+from tests.helpers import REPLAY, SMALL, fit, trainer
 
 minari = pytest.importorskip("minari")
 
@@ -56,6 +56,19 @@ def test_minari_recovers_the_env_that_gave_the_episodes(env, options):
     assert np.array_equal(observations, episode.observations[1:])
     assert np.array_equal(rewards, episode.rewards)
     assert np.array_equal(truncations, episode.truncations)
+
+
+class ShiftedData(RLDataModule):
+    def __init__(self, env, **kwargs):
+        super().__init__(env, wrappers=[{"class": Shifted, "by": 50}], **kwargs)
+
+
+def test_the_wrappers_that_a_data_modules_subclass_adds_are_applied():
+    data = ShiftedData("Pendulum-v1", total_frames=44, val_episodes=0, **REPLAY)
+    (fitted := trainer()).fit(SAC(**SMALL), data)
+    fitted.save_checkpoint("a.ckpt")
+    (episode,) = collect_dataset("a.ckpt", "swing-v0", episodes=1, max_steps=2)
+    assert episode.observations.min() > 40
 
 
 def test_an_env_that_cannot_be_described_is_named_and_its_episodes_are_kept():

@@ -9,7 +9,7 @@ import sys
 
 import pytest
 
-from lightning_rl import DQN, RLError, collect_dataset, export, record, report
+from lightning_rl import DQN, RLError, VideoRecorder, collect_dataset, convert, export, record, report
 from lightning_rl.cli.main import main
 from tests.helpers import REPLAY, SMALL, fit
 
@@ -92,3 +92,23 @@ def test_a_report_replaces_only_a_report(name):
     with pytest.raises(RLError, match="is no report's"):
         report("run", ".")
     assert pathlib.Path(name).read_text() == "mine"
+
+
+def test_a_url_does_not_become_a_local_folder():
+    filming = {"default_root_dir": "memory://runs", "callbacks": [VideoRecorder("gif")]}
+    for write in (
+        lambda: export("a.ckpt", "memory://policy.pt2"),
+        lambda: record("a.ckpt", "memory://film.gif"),
+        lambda: report("run", "memory://report"),
+        lambda: convert("ppo.yml", "memory://c.yaml"),
+        lambda: collect_dataset("a.ckpt", "memory://log", format="lerobot"),
+        lambda: fit(DQN(**SMALL), "CartPole-v1", 44, None, filming, **REPLAY),
+    ):
+        with pytest.raises(RLError, match="must be a local path"):
+            write()
+
+
+def test_a_negative_seed_is_refused_by_name():
+    for tool, output in ((record, "film.gif"), (collect_dataset, "pole-v0")):
+        with pytest.raises(RLError, match="seed must be a whole number"):
+            tool("a.ckpt", output, seed=-1)
