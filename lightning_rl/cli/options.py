@@ -8,6 +8,7 @@ import collections
 import copy
 import dataclasses
 import json
+import os
 import shlex
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, cast
@@ -30,6 +31,7 @@ from lightning_rl.trainer.data import data_internals
 BASES: dict[str, type[names.RecordsArguments]] = {"model": RLModule, "data": RLDataModule}
 #: The Trainer's options that a resumed run inherits. Hardware and stopping limits are left out.
 INHERITED = ("deterministic", "check_val_every_n_epoch", "val_check_interval", "limit_val_batches")
+_FLAG_OF_ENDING = {".yaml": "--config", ".yml": "--config", ".json": "--config", ".ckpt": "--ckpt_path"}
 
 
 class _Option(NamedTuple):
@@ -99,6 +101,14 @@ def written(words: list[str]) -> dict[str, Any]:
     return found
 
 
+def refuse_stray(words: list[str]) -> None:
+    """For the commands that take only options: say how to write a word that belongs to none."""
+    if word := next((flag for flag, _ in _flags(words) if not flag.startswith("-")), None):
+        flag = "--preset" if word in presets.files() else _FLAG_OF_ENDING.get(os.path.splitext(word)[1])
+        hint = f"Write {flag} {word}." if flag else "Each takes one value, and a list is written as [1,2]."
+        raise ConfigError(f"{word} belongs to no option. {hint}")
+
+
 def inlined(words: list[str]) -> list[str]:
     """The same command with the content of its config files, which may then change without effect."""
     return [flag if text is None else f"{flag}={text}" for flag, text in map(_inline, _in_order(words))]
@@ -113,9 +123,10 @@ def _inline(option: tuple[str, str | None]) -> tuple[str, str | None]:
 def _scheduled(options: list[_Option], saved: Checkpoint) -> tuple[list[_Option], schedule.Changes]:
     """The options with the changes that a checkpoint has reached in the schedule's place, and the rest."""
     places = [place for place, option in enumerate(options) if option.path[0] == "schedule"]
+    command = saved[SECTION].get("command", {}) if saved else {}
     if not places:
         # Its values would count as typed, and a file must not choose what is imported.
-        if saved and "run" in saved[SECTION] and saved[SECTION].get("command", {}).get("has_changes_left"):
+        if command.get("has_changes_left") and "run" in saved[SECTION]:
             raise ConfigError(
                 "The checkpoint's run follows a schedule. Give its --config or --schedule again, or "
                 "--schedule null to go on without further changes."
@@ -124,6 +135,8 @@ def _scheduled(options: list[_Option], saved: Checkpoint) -> tuple[list[_Option]
     path, value, _ = options[place := places[-1]]
     changes = schedule.checked(value if len(path) == 1 else path)
     frames = saved["state_dict"]["_extra_state"]["frames"] if saved else 0
+    if "waiting_change" in command:  # Its frame has passed, but its epoch has yet to end.
+        frames = command["waiting_change"] - 1
     due = _options_of({frame: values for frame, values in changes.items() if frame <= frames})
     coming = {frame: values for frame, values in changes.items() if frame > frames}
     return [*options[:place], *due, *options[place:]], coming

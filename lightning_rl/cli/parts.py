@@ -115,9 +115,8 @@ class Part:
             _, is_ours = known[name]
             if not is_ours or name == "roles":  # The parser builds these from their types.
                 arguments[name] = names.plain(value)
-            elif names.is_unstored(
-                value
-            ):  # This asks for it by name, where the parser would refuse its type.
+            elif names.is_unstored(value):
+                # This raises an error that asks for it by name, where the parser would refuse its type.
                 names.revive(f"--{self.name}.{name}", value, ())
             else:
                 arguments[name] = value if name in _VERBATIM else _flattened(value)

@@ -10,15 +10,16 @@ _PACKAGE = pathlib.Path(__file__).parent.parent
 _FOLDER = _PACKAGE / "presets" if (_PACKAGE / "presets").is_dir() else _PACKAGE.parent / "examples/configs"
 
 
-def _all() -> dict[str, pathlib.Path]:
+def files() -> dict[str, pathlib.Path]:
+    """Each preset's file, by its name."""
     return {path.stem: path for path in sorted(_FOLDER.glob("*.yaml"))}
 
 
 def path_of(name: str) -> str:
     """The file of a preset."""
-    if (path := _all().get(name.removesuffix(".yaml"))) is None:
+    if (path := files().get(name.removesuffix(".yaml"))) is None:
         raise ConfigError(
-            f"--preset: there is no {name}.{suggestion(name, _all())} `lightning-rl presets` lists them."
+            f"--preset: there is no {name}.{suggestion(name, files())} `lightning-rl presets` lists them."
         )
     return str(path)
 
@@ -30,7 +31,9 @@ def run(command: str, words: list[str]) -> None:
     elif words:
         print(*(pathlib.Path(path_of(name)).read_text("utf-8") for name in words), sep="---\n", end="")
     else:
-        print("".join(_line(name, path) for name, path in _all().items()), end="")  # One write, for `| head`.
+        print(
+            "".join(_line(name, path) for name, path in files().items()), end=""
+        )  # One write, for `| head`.
 
 
 def _line(name: str, path: pathlib.Path) -> str:

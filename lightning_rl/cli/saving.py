@@ -15,7 +15,7 @@ from lightning_rl.callbacks.best import BestCheckpoint
 from lightning_rl.callbacks.defaults import last_saver
 from lightning_rl.checkpoint.format import SECTION
 from lightning_rl.cli.options import INHERITED
-from lightning_rl.cli.schedule import checked
+from lightning_rl.cli.schedule import Pause, checked
 from lightning_rl.core.aliases import Checkpoint
 from lightning_rl.errors import check_range
 from lightning_rl.tools.paths import unused
@@ -66,8 +66,11 @@ class SaveConfig(SaveConfigCallback):
     def on_save_checkpoint(self, trainer: Trainer, _: LightningModule, checkpoint: Checkpoint) -> None:
         command = {name: self.config.trainer[name] for name in INHERITED}
         command["save_every_minutes"] = self.config.save_every_minutes
-        if any(frame > agent_of(trainer).frames for frame in checked(self.config.schedule)):
-            command["has_changes_left"] = True
+        for pause in (each for each in trainer.callbacks if isinstance(each, Pause)):  # type: ignore[attr-defined]
+            if pause.frames in checked(self.config.schedule):
+                command["has_changes_left"] = True  # Even the pause's own checkpoint has the old values.
+                if pause.frames <= agent_of(trainer).frames and not (pause.path or trainer.is_last_batch):
+                    command["waiting_change"] = pause.frames
         checkpoint[SECTION] = {"command": command}
 
     def on_load_checkpoint(self, trainer: Trainer, _: LightningModule, checkpoint: Checkpoint) -> None:

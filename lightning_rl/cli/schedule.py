@@ -39,12 +39,12 @@ class Pause(Callback):
     """
 
     def __init__(self, frames: int) -> None:
-        self._frames, self.path = frames, ""
+        self.frames, self.path = frames, ""
 
     def on_fit_start(self, trainer: Trainer, module: LightningModule) -> None:
         total = data_of(trainer).settings.total_frames
-        if self._frames >= total:
-            raise ConfigError(f"schedule: frame {self._frames:,} is not below total_frames, {total:,}.")
+        if self.frames >= total:
+            raise ConfigError(f"schedule: frame {self.frames:,} is not below total_frames, {total:,}.")
         if trainer.world_size > 1:
             raise ConfigError("A schedule works on one device only. Set trainer.devices to 1.")
         if not (_last_of(trainer) or trainer.fast_dev_run):  # type: ignore[attr-defined]
@@ -54,7 +54,7 @@ class Pause(Callback):
             )
 
     def on_train_epoch_end(self, trainer: Trainer, module: LightningModule) -> None:
-        if agent_of(trainer).frames >= self._frames and not trainer.should_stop:
+        if agent_of(trainer).frames >= self.frames and not trainer.should_stop:
             self.path, trainer.should_stop = _last_of(trainer), True
 
 

@@ -1,5 +1,6 @@
 """`fit`, `validate` and `test`, on `LightningCLI`."""
 
+import contextlib
 import functools
 import inspect
 import logging
@@ -7,6 +8,7 @@ import os
 import re
 import shlex
 import sys
+import traceback
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NoReturn, cast
@@ -18,14 +20,14 @@ from lightning.pytorch.callbacks import Callback, ProgressBar
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
 from lightning.pytorch.strategies import ModelParallelStrategy
-from lightning.pytorch.utilities import rank_zero_info
+from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from lightning_utilities.core.imports import module_available
 
 import lightning_rl
 from lightning_rl.callbacks.progress import FramesProgressBar
 from lightning_rl.checkpoint import limits
-from lightning_rl.cli.options import BASES, merge
+from lightning_rl.cli.options import BASES, merge, refuse_stray
 from lightning_rl.cli.parts import Part
 from lightning_rl.cli.saving import SaveConfig, run_folder, savers
 from lightning_rl.cli.schedule import Pause, flags
@@ -40,9 +42,9 @@ from lightning_rl.trainer.refusals import strategy_refusal
 from lightning_rl.trainer.signals import Stopped
 
 _COMMANDS = ("fit", "validate", "test")
-_ALL_NAMES = [*inspect.signature(Trainer).parameters, *BASES]
-_ALL_NAMES += ["trainer", "config", "preset", "ckpt_path", "save_every_minutes", "seed_everything"]
-_ALL_NAMES += ["schedule"]
+_ALL_NAMES = [*inspect.signature(Trainer).parameters, *BASES, "trainer", "config", "preset", "ckpt_path"]
+_ALL_NAMES += ["save_every_minutes", "schedule", "seed_everything"]
+_MISSING = re.compile(r"(\w+)(?:\.__init__)?\(\) missing \d+ required [\w-]+ arguments?: '(\w+)'")
 _UNION_CHATTER = re.compile(r"Does not validate|Subtypes:|Errors:|Given value|.*NoneType|Problem with")
 _NOISE = ("💡", "GPU available", "TPU available", "Restor", "Loaded model", "`Trainer.fit` stopped")
 
@@ -60,6 +62,25 @@ jsonargparse.set_dumper("lightning_rl", configs.dump)
 
 def _ours(error: BaseException | None) -> RLError | None:
     return error if error is None or isinstance(error, RLError) else _ours(error.__cause__)
+
+
+@contextlib.contextmanager
+def _in_one_line() -> Iterator[None]:
+    """Turn the faults in a command's options that others raise into a `ConfigError`."""
+    try:
+        yield
+    except MisconfigurationException as error:
+        raise _about_trainer(error) from error
+    except (TypeError, ValueError) as error:
+        cause = error.__cause__ or error  # The parser wraps what a constructor raises.
+        if isinstance(cause, TypeError) and (missing := _MISSING.match(str(cause))):
+            *_, (caller, _line) = traceback.walk_tb(cause.__traceback__)
+            if caller.f_globals.get("__name__", "").startswith("lightning_rl."):  # So it is a component.
+                name, argument = missing.groups()
+                raise ConfigError(
+                    f"{name} needs the argument {argument}. Write it as {{class: {name}, {argument}: ...}}."
+                ) from error
+        raise
 
 
 class _Parser(LightningArgumentParser):
@@ -147,14 +168,19 @@ class RLCLI(LeavesCheckpointUnread, LightningCLI):
             self._merged = merge(words, [model, data], trains=trains)
             coming = self._merged.coming
             self._pause = Pause(min(coming)) if coming else None
-            super().__init__(run=run, load_from_checkpoint_support=False, **defaults | kwargs)
-            if not (self._pause and self._pause.path):
+            with _in_one_line():
+                super().__init__(run=run, load_from_checkpoint_support=False, **defaults | kwargs)
+            if not (run and self._pause):
                 break
-            for frame in (frame for frame in coming if frame <= self.model.frames):
-                words += flags(coming[frame])
-                rank_zero_info(
-                    f"Frame {self.model.frames:,}: {' '.join(flags(coming[frame])) or 'no change'}"
-                )
+            frames = self.model.frames
+            due = [flags(values) for frame, values in coming.items() if frame <= frames]
+            if not self._pause.path:
+                if unmade := " ".join(word for change in due for word in change):
+                    rank_zero_warn(f"schedule: {unmade} had no effect, since the run ended in that epoch.")
+                break
+            for change in due:
+                words += change
+                rank_zero_info(f"Frame {frames:,}: {' '.join(change) or 'no change'}")
             words += resuming(self._pause.path)
 
     def init_parser(self, **kwargs: Any) -> LightningArgumentParser:
@@ -241,7 +267,7 @@ class RLCLI(LeavesCheckpointUnread, LightningCLI):
         try:
             return super().instantiate_trainer(**kwargs, callbacks=callbacks)
         except ValueError as error:
-            raise about_trainer(error) from error
+            raise _about_trainer(error) from error
 
     def fit(self, **arguments: Any) -> None:
         """Train. If a signal stops that, say which command goes on."""
@@ -286,11 +312,8 @@ def resuming(path: object) -> list[str]:
 
 
 def _summary(result: Mapping[str, float], episodes: int) -> Iterator[str]:
-    widths = (
-        high - result[key.replace("_high", "_low")]
-        for key, high in result.items()
-        if key.endswith("return_high")
-    )
+    lows = (key for key in result if key.endswith("return_low"))
+    widths = (result[f"{key.removesuffix('_low')}_high"] - result[key] for key in lows)
     is_fine = any(0 < width < 0.2 for width in widths)  # One decimal would hide such an interval.
     shown = {key: f"{value:.{3 if is_fine or abs(value) < 2 else 1}f}" for key, value in result.items()}
 
@@ -323,7 +346,7 @@ def _listed(callbacks: list[Callback] | Callback | None) -> list[Callback]:
     return [callbacks] if isinstance(callbacks, Callback) else list(callbacks or ())
 
 
-def about_trainer(error: Exception) -> ConfigError:
+def _about_trainer(error: Exception) -> ConfigError:
     """Lightning's complaint about the Trainer's options, as one line."""
     return ConfigError(f"trainer: {' '.join(str(error).split())}")
 
@@ -343,7 +366,5 @@ def _quieten() -> None:
 
 def run(command: str, words: list[str]) -> None:
     """Run one of the Trainer's methods."""
-    try:
-        RLCLI(args=[command, *words], parser_kwargs={"prog": "lightning-rl"})
-    except MisconfigurationException as error:
-        raise about_trainer(error) from error
+    refuse_stray(words)
+    RLCLI(args=[command, *words], parser_kwargs={"prog": "lightning-rl"})

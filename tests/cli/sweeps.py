@@ -2,6 +2,7 @@
 
 import os
 import pathlib
+import signal
 import time
 
 import yaml
@@ -16,6 +17,7 @@ class Pole(CartPoleEnv):
     """
 
     steps_left = -1
+    sends_signal = False
 
     def __init__(self, fault=None, api_key=None):
         super().__init__()
@@ -24,7 +26,9 @@ class Pole(CartPoleEnv):
     def step(self, action):
         self.steps += 1
         Pole.steps_left -= 1
-        if Pole.steps_left == 0:
+        if Pole.steps_left == 0 and Pole.sends_signal:
+            signal.raise_signal(signal.SIGTERM)
+        elif Pole.steps_left == 0:
             raise SystemExit(130)
         if self.steps > 300 and os.path.exists("slow"):
             pathlib.Path(f"reached-{os.getpid()}").touch()

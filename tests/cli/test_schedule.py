@@ -51,6 +51,28 @@ def test_a_resume_needs_the_schedule_and_then_follows_it(monkeypatch):
     assert agent_in("broken").gamma == 0.5
 
 
+@pytest.mark.parametrize(("step", "is_signal"), [(30, True), (100, True), (150, False)])
+def test_a_stop_beside_the_last_change_neither_moves_nor_loses_it(step, is_signal, monkeypatch):
+    """The epoch ends at 128. The last.ckpt is from within it, from its last batch, or from the pause."""
+    write_config(total_frames=192, val_episodes=0, test_episodes=0)
+    fit("whole", schedule := "--schedule={60: {model.lr: 0.01}}")
+    monkeypatch.setattr(Pole, "steps_left", step)
+    monkeypatch.setattr(Pole, "sends_signal", is_signal)
+    with pytest.raises(SystemExit):
+        fit("broken", schedule)
+    last = f"--ckpt_path={next(pathlib.Path('broken').rglob('last.ckpt'))}"
+    with pytest.raises(RLError, match="follows a schedule"):
+        RLCLI(args=["fit", "--import=tests.cli.sweeps", last])
+    fit("null", schedule, last)
+    assert_same(agent_in("broken"), agent_in("whole"))
+
+
+def test_a_change_within_the_last_epoch_is_warned_of():
+    write_config(total_frames=128, val_episodes=0, test_episodes=0)
+    with pytest.warns(UserWarning, match="--model.lr=0.01 had no effect"):
+        fit("run", "--schedule={60: {model.lr: 0.01}}")
+
+
 @pytest.mark.parametrize(
     ("words", "message"),
     [

@@ -18,6 +18,7 @@ from lightning_rl.cli.main import main
 from lightning_rl.cli.sweep.base import Base
 from lightning_rl.cli.sweep.population import draw, perturb
 from lightning_rl.cli.sweep.tasks import Shared
+from lightning_rl.cli.sweep.trial import Trial
 from tests.cli.sweeps import Pole, agent_in, write_config
 from tests.helpers import assert_same, first_difference
 
@@ -47,6 +48,8 @@ def test_it_takes_the_flags_of_fit_and_ends_with_the_table(capsys):
     ("words", "message"),
     [
         ("--seed 1", "Did you mean --seeds?"),
+        ("other.yaml", "Write --config other.yaml."),
+        ("--output s3://bucket/sweep", "output must be a local path"),
         ("--data.seed 1", "Give --seeds"),
         ("--trainer.default_root_dir here", "Give --output"),
         ("--ckpt_path a.ckpt", "init_from"),
@@ -127,6 +130,29 @@ def test_a_config_that_is_edited_meanwhile_changes_no_trial():
     assert (found["data"]["init_args"]["total_frames"], found["model"]["init_args"]) == (640, {"lr": 0.5})
     assert found["trainer"] == {"accelerator": "cpu", "enable_progress_bar": False, "max_epochs": 7}
     assert found["save_every_minutes"] == 2
+
+
+def test_a_resumed_seed_keeps_a_scheduled_value_over_a_later_flag(monkeypatch):
+    write_config(total_frames=192, val_episodes=0, test_episodes=0)
+    options = {"flags": ["--schedule={128: {model.gamma: 0.5}}", "--model.gamma=0.9"], "seeds": [0]}
+    monkeypatch.setattr(Pole, "steps_left", 150)
+    with pytest.raises(SystemExit):
+        sweep("c.yaml", **options)
+    sweep("c.yaml", **options)
+    assert agent_in("sweep").gamma == 0.5
+
+
+@pytest.mark.parametrize(("step", "end"), [(30, 128), (100, 256)])
+def test_a_member_that_a_signal_stops_just_before_its_pause_still_validates(step, end, monkeypatch):
+    """A resume from an epoch's last batch begins with the next epoch."""
+    trial = Trial("member_0", pathlib.Path("member_0"), {"data.seed": 0}, until=60)
+    monkeypatch.setattr(Pole, "steps_left", step)
+    monkeypatch.setattr(Pole, "sends_signal", True)
+    with pytest.raises(SystemExit):
+        trial(["--config=c.yaml"])
+    for _ in range(2):  # The second time, it is paused already.
+        outcome = trial(["--config=c.yaml"])
+        assert (outcome.frames, [each.frames for each in outcome.validations]) == (end, [end])
 
 
 def test_gpus_are_divided_unless_the_user_chooses():

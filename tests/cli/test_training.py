@@ -100,6 +100,11 @@ def test_max_time(capsys):
     assert "Test return" in capsys.readouterr().out
 
 
+def test_the_summary_takes_any_name_of_an_env(capsys):
+    cli(f"fit {TINY} --data.total_frames 110 --data.test_envs", "{wind_high: {}}")
+    assert "  wind_high: " in capsys.readouterr().out
+
+
 def test_own_classes_from_the_current_folder(capsys, monkeypatch):
     pathlib.Path("mine.py").write_text(
         "import gymnasium, lightning_rl\n"
@@ -136,6 +141,11 @@ def test_own_classes_from_the_current_folder(capsys, monkeypatch):
         (f"fit {TINY} --trainer.precision 7", "precision"),
         (f"fit {TINY} --trainer.strategy fsdp", "fsdp.*ddp.*--trainer.strategy fsdp2"),
         (f"fit {TINY} --trainer.strategy deepspeed", "deepspeed.*ddp.*--trainer.strategy fsdp2"),
+        (f"fit {TINY} --model.extensions [Imitation]", "Write it as {class: Imitation, dataset: "),
+        (f"fit {TINY} --data.wrappers [TimeLimit]", "TimeLimit needs the argument max_episode_steps"),
+        (f"fit {TINY} --model.hidden 4 4", "4 belongs to no option.*a list is written"),
+        ("fit ppo-cartpole", "Write --preset ppo-cartpole"),
+        ("test a.ckpt", "Write --ckpt_path a.ckpt"),
         ("fit --config missing.yaml", "missing.yaml: No such file"),
         ("test --ckpt_path missing.ckpt", "Cannot read the checkpoint missing.ckpt"),
     ],

@@ -7,8 +7,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from lightning_rl.checkpoint.io import write_files
-from lightning_rl.cli.options import BASES, inlined, merge, written
-from lightning_rl.cli.schedule import flags
+from lightning_rl.cli.options import BASES, inlined, merge, refuse_stray, written
+from lightning_rl.cli.schedule import Changes, flags
 from lightning_rl.cli.sweep.tasks import Shared
 from lightning_rl.cli.training import RLCLI
 from lightning_rl.core import configs, credentials, names
@@ -34,15 +34,20 @@ class _Parsed(RLCLI):
     def options(self) -> dict[str, Any]:
         return dict(configs.parse(self.parser.dump(self.config, skip_unset=False)))
 
+    def schedule(self) -> Changes:
+        return self._merged.coming
+
 
 class Base:
     """A sweep's words for `fit`.
 
     Attributes:
         written: The options as the user gave them, without credentials.
+        schedule: The changes that they make during a run.
     """
 
     def __init__(self, words: list[str]) -> None:
+        refuse_stray(words)
         self.words = inlined(words)
         self.written: dict[str, Any] = credentials.hide(written(self.words))
         typed = {word.partition("=")[0].removeprefix("--").replace(".init_args", "") for word in self.words}
@@ -50,7 +55,8 @@ class Base:
             if name in typed or (name == "ckpt_path" and self.written.get(name)):
                 raise ConfigError(f"A sweep sets {name} itself. Give {instead}.")
         # A fault in the options would fail every run alike.
-        self._all = _Parsed(args=self.words, run=False).options()
+        parsed = _Parsed(args=self.words, run=False)
+        self._all, self.schedule = parsed.options(), parsed.schedule()
         for name, single in (("devices", r"auto|1|\[\d+\]|\d+,"), ("num_nodes", "1"), ("strategy", "auto")):
             # A further rank would run the whole sweep again, and average its own trial's gradients with ours.
             if not re.fullmatch(single, str(value := self._all["trainer"][name])):
@@ -64,14 +70,14 @@ class Base:
         devices, accelerator = str(self._all["trainer"]["devices"]), self._all["trainer"]["accelerator"]
         is_free = devices in ("auto", "1")
         words = [*self.words, "--trainer.devices=1"] if is_free else self.words
+        if self.schedule:  # It comes last, or on a resume a later flag would undo its changes.
+            words = [*words, *flags({"schedule": self.schedule})]
         return Shared(words, is_free and accelerator in ("auto", "gpu", "cuda"))
 
     def claim(self, folder: pathlib.Path) -> None:
         """Note the options in the sweep's folder, unless that holds the results of others."""
-        noted, content = (
-            folder / "base.json",
-            json.dumps({_MARK: True} | self.written, skipkeys=True).encode(),
-        )
+        noted = folder / "base.json"
+        content = json.dumps({_MARK: True} | self.written, skipkeys=True).encode()
         found = _comparable(noted.read_bytes()) if noted.exists() else {}
         if found | {_MARK: True} == _comparable(content):
             return

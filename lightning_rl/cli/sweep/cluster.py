@@ -141,9 +141,8 @@ class _Job(tune.Trainable):
         return True
 
     def step(self) -> dict[str, Any]:
-        if not pathlib.Path(self._current, self._folder, "base.json").exists() or not os.path.isdir(
-            self._current
-        ):
+        noted = pathlib.Path(self._current, self._folder, "base.json")
+        if not (noted.exists() and os.path.isdir(self._current)):
             lacking = f"ray: every node needs {self._current} and the output, on a shared file system."
             return {"outcome": ConfigError(lacking), "done": True}
         os.chdir(self._current)

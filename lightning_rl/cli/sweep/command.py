@@ -64,9 +64,8 @@ def sweep(
     for name, (value, holds, what) in applies.items():
         if value is not None and not holds:
             raise ConfigError(f"{name} applies to {what}.")
-    seeds = [*dict.fromkeys(check_int("seeds", seed, 0) for seed in seeds)] or (
-        [0, 1, 2] if space is None else [0]
-    )
+    usual = [0, 1, 2] if space is None else [0]
+    seeds = [*dict.fromkeys(check_int("seeds", seed, 0) for seed in seeds)] or usual
     trials = check_int("trials", 20 if trials is None else trials)
     rounds = check_int("rounds", 10 if rounds is None else rounds, 2)
     jobs = None if jobs is None else check_int("jobs", jobs)
@@ -75,6 +74,8 @@ def sweep(
         raise ConfigError("seeds: a population has one seed, so that its members are validated alike.")
     if isinstance(flags, str):
         raise ConfigError("flags is a list of words, and not one text.")
+    if "://" in str(output):
+        raise ConfigError(f"output must be a local path, got {output}.")
     words, folder = [*([f"--config={config}"] if config else []), *flags], pathlib.Path(output)
     most = population or len(seeds) * (1 if space is None else trials)
     # In this order, since Ray sets a handler of its own.

@@ -72,7 +72,7 @@ def _plan(request: Request, base: Base) -> Plan:
 
     given = request.space if isinstance(request.space, Mapping) else configs.read(str(request.space))
     space = read_space(given, base.words)
-    if base.written.get("schedule"):
+    if base.schedule:
         raise ConfigError("schedule would override the values of space. Leave one of them out.")
     if any(folder.glob("trial_*" if request.population else "population.json")):
         raise ConfigError(f"output: {folder} holds a sweep of another kind. Choose a new folder.")

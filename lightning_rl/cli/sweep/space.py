@@ -22,7 +22,7 @@ def read_space(given: Mapping[str, Any], words: list[str]) -> Space:
     if not given:
         raise ConfigError("space names no option.")
     for name in given:
-        if not re.match(r"(model|data)\.", str(name)) or name in _FIXED:
+        if not re.match(r"(model|data)\.", str(name)) or name.replace(".init_args.", ".") in _FIXED:
             raise ConfigError(
                 f"space: {name} must be an option under model. or data., but not a seed or test."
             )

@@ -11,12 +11,11 @@ from typing import Any, NamedTuple
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
-from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 from lightning_rl.callbacks.attached import agent_of, data_of
 from lightning_rl.checkpoint import io
 from lightning_rl.cli.schedule import Pause, flags
-from lightning_rl.cli.training import RLCLI, about_trainer, resuming
+from lightning_rl.cli.training import RLCLI, resuming
 
 _TEST_SCORES = ("test/return", "test/estimated_return", "test/loss")
 _LAST = "**/checkpoints/last.ckpt"
@@ -83,7 +82,9 @@ class Trial:
         notes, result, last = _Notes(self), self.folder / "result.json", next(self.folder.glob(_LAST), None)
         outcome = notes.outcome
         if not result.exists():
-            if last and self.until and (frames := _frames_of(last)) >= self.until:
+            # A signal may have saved it beyond `until`, but before the validation that ends its round.
+            ends = [each.frames for each in outcome.validations if self.until and each.frames >= self.until]
+            if last and ends and (frames := _frames_of(last)) in ends:
                 return dataclasses.replace(outcome, frames=frames)
             where = resuming(last) if last else flags({"trainer.default_root_dir": str(self.folder)})
             pause = Pause(self.until) if self.until else None
@@ -108,10 +109,7 @@ class Run(RLCLI):
 
     def __init__(self, words: list[str], callbacks: Sequence[Callback]) -> None:
         self._pauses = [callback for callback in callbacks if isinstance(callback, Pause)]
-        try:
-            super().__init__(args=["fit", *words], trainer_defaults={"callbacks": [*callbacks]})
-        except MisconfigurationException as error:
-            raise about_trainer(error) from error
+        super().__init__(args=["fit", *words], trainer_defaults={"callbacks": [*callbacks]})
 
     def fit(self, **arguments: Any) -> None:
         self.trainer.fit(**arguments)  # After a signal, it is the sweep's command that goes on.
