@@ -13,6 +13,7 @@ from gymnasium.wrappers import TimeLimit
 
 import lightning_rl as rl
 from lightning_rl.checkpoint.format import VERSION
+from tests.entities.toys import Shelf
 from tests.helpers import AGENTS, REPLAY, fit, tiny
 
 FOLDER = pathlib.Path(__file__).with_name("fixtures")
@@ -36,12 +37,24 @@ def every_kind(**options):
 
 CASES = {name: functools.partial(tiny, name, normalize_observations=True) for name in AGENTS}
 CASES["public-names"] = lambda: every_kind(extensions=[rl.RND(hidden=[4], features=2), rl.CorrelatedNoise])
+TINY, SETS = {"hidden": [4]}, {"shelf": {"class": "SetAttention", "features": 4, "layers": 1, "heads": 2}}
+CASES["FlowPolicy"] = lambda: (
+    rl.BC(actor=rl.FlowPolicy(4), **TINY),
+    "Pendulum-v1",
+    REPLAY | {"offline": False},
+)
+CASES["QChunking"] = lambda: (rl.QChunking(actor=rl.FlowPolicy(2), **TINY), "Pendulum-v1", REPLAY)
+CASES["sets"] = lambda: (rl.DQN(encoders=SETS, **TINY), Shelf, REPLAY | {"choose_from": "shelf"})
 
 
 def write(path, agent, env, sizes):
     data, trainer = fit(agent, env, 64, **sizes)
     trainer.save_checkpoint(path)
-    observations = data.buffer.sample(3)["observation"].tolist()
+    if env is Shelf:  # Rows hold sets padded, and `act` takes them as the env gives them.
+        items = [{"value": [value], "colour": 1} for value in (0.1, -0.9, 0.5, 0.9)]
+        observations = [{"shelf": items[:count], "sign": [1.0]} for count in (2, 3, 4)]
+    else:
+        observations = data.buffer.sample(3)["observation"].tolist()
     pairs = [[observation, agent.act(observation, state={}).tolist()] for observation in observations]
     path.with_suffix(".json").write_text(json.dumps(pairs) + "\n")
 
