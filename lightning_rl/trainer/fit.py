@@ -36,6 +36,9 @@ from lightning_rl.update.scaling import LossScale
 from lightning_rl.update.sharded import ShardedBackend
 from lightning_rl.update.step import UpdateContext
 
+# `annotate` takes a rollout in pieces that stay in the CPU's cache. Smaller ones would gain nothing.
+_FEWEST_ROWS = 2048
+
 
 class Fit:
     """Joins an agent, its data and a Trainer. It is made once the data knows its settings.
@@ -134,9 +137,10 @@ class Fit:
         assert self.session
         agent, trainer, saved, frames = self._agent, self._trainer, self._saved, self._agent.agent.frames
         reuse_freed_blocks()
+        settings = self._data.settings
         for member in agent.members.values():
-            member.microbatch_size = self._data.settings.microbatch_size
-        plan_features(agent, self._data.settings, saved, has_all_images=self._data.inputs.images is None)
+            member.microbatch_size = settings.microbatch_size or max(settings.batch_size, _FEWEST_ROWS)
+        plan_features(agent, settings, saved, has_all_images=self._data.inputs.images is None)
         self._pipeline = pipeline = self._data.open(agent, saved)
         self._signals, self._unwatched = Signals(trainer, self.session), Unwatched(trainer)
         context, device, rank = self._update_context(), agent.module.device, pipeline.ranks.rank
@@ -236,7 +240,8 @@ class Fit:
         private_lightning.run_timed_checkpoints(self._trainer)
         stops, signals = self._pipeline.ranks.exchange(self._trainer.should_stop, self._signals.received)
         self._trainer.should_stop = any(stops)
-        if any(signals):
+        # A resume from an epoch's last batch would leave out its validation, so `end_epoch` acts instead.
+        if any(signals) and not (any(stops) or private_lightning.ends_epoch(self._trainer)):
             self._signals.act(max(signals), self._pipeline.frames)
 
     def _report(self) -> None:
@@ -255,9 +260,13 @@ class Fit:
             self._reporter.report(metrics, seconds, pipeline.frames, self._updates)
 
     def end_epoch(self) -> None:
-        """Log, and tell Lightning how many epochs are left."""
+        """Log, tell Lightning how many epochs are left, and act on a signal."""
         self._report()
         self._epochs.estimate(self._trainer.current_epoch + 1, self._pipeline.frames)
+        if number := max(self._pipeline.ranks.exchange(self._signals.received)[0]):
+            # Checkpoint callbacks come after this hook, and one may have a new best to save.
+            private_lightning.call_callbacks(self._trainer, "on_train_epoch_end", monitoring_callbacks=True)
+            self._signals.act(number, self._pipeline.frames)
 
     def _schedule(self, interval: str, update_plateau_schedulers: bool) -> None:
         # Of Lightning's moments for schedulers, this one follows validation and the epoch's hooks.

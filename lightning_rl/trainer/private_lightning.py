@@ -74,6 +74,11 @@ def skip_batches(trainer: Trainer, count: int) -> None:
     progress.increment_by(count, is_last_batch=count == left)
 
 
+def ends_epoch(trainer: Trainer) -> bool:
+    """Whether the present batch is its epoch's last, by the loader or by `limit_train_batches`."""
+    return trainer.fit_loop.epoch_loop._num_ready_batches_reached()
+
+
 def saves_often(callback: object) -> bool:
     """Whether it is a `ModelCheckpoint` that counts steps, or whose interval is under a second."""
     if not isinstance(callback, ModelCheckpoint):

@@ -142,9 +142,8 @@ def test_a_resumed_seed_keeps_a_scheduled_value_over_a_later_flag(monkeypatch):
     assert agent_in("sweep").gamma == 0.5
 
 
-@pytest.mark.parametrize(("step", "end"), [(30, 128), (100, 256)])
-def test_a_member_that_a_signal_stops_just_before_its_pause_still_validates(step, end, monkeypatch):
-    """A resume from an epoch's last batch begins with the next epoch."""
+@pytest.mark.parametrize("step", [30, 100])
+def test_a_member_that_a_signal_stops_just_before_its_pause_still_validates(step, monkeypatch):
     trial = Trial("member_0", pathlib.Path("member_0"), {"data.seed": 0}, until=60)
     monkeypatch.setattr(Pole, "steps_left", step)
     monkeypatch.setattr(Pole, "sends_signal", True)
@@ -152,7 +151,7 @@ def test_a_member_that_a_signal_stops_just_before_its_pause_still_validates(step
         trial(["--config=c.yaml"])
     for _ in range(2):  # The second time, it is paused already.
         outcome = trial(["--config=c.yaml"])
-        assert (outcome.frames, [each.frames for each in outcome.validations]) == (end, [end])
+        assert (outcome.frames, [each.frames for each in outcome.validations]) == (128, [128])
 
 
 def test_gpus_are_divided_unless_the_user_chooses():

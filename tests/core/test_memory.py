@@ -76,3 +76,22 @@ class Heavy(Counter):
 def test_a_size_beyond_any_machine(cls, env, frames, options, message):
     with pytest.raises(RLError, match=message):
         fit(cls(**SMALL), env, frames, **options)
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="It is about glibc.")
+def test_freed_blocks_are_reused_without_new_pages():
+    script = """
+import resource, numpy as np
+from lightning_rl.core.memory import reuse_freed_blocks
+
+def faults():
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+    for _ in range(30):
+        [np.ones(1 << 20, np.uint8) for _ in range(8)]
+    return resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before
+
+plain = faults()
+reuse_freed_blocks()
+assert faults() < plain / 10
+"""
+    python("-c", script)

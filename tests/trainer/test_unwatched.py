@@ -36,14 +36,14 @@ class Validations(L.Callback):
         self.at.append((trainer.current_epoch, trainer.global_step, agent.frames))
 
 
-def run(folder, *callbacks, agent=None, ckpt_path=None, **options):
+def run(folder, *callbacks, agent=None, ckpt_path=None, postproc=(), **options):
     """All that a fit leaves behind, and how many batches Lightning's loop made."""
     agent, validations, turns = agent or DQN(**SMALL), Validations(), []
     options["enable_checkpointing"] = any(isinstance(callback, ModelCheckpoint) for callback in callbacks)
     fitted = trainer(callbacks=[validations, *callbacks], default_root_dir=folder, **options)
     loop = fitted.fit_loop.epoch_loop
     loop.on_iteration_done = lambda done=loop.on_iteration_done: (turns.append(1), done())
-    fitted.fit(agent, RLDataModule("CartPole-v1", **SIZES), ckpt_path=ckpt_path)
+    fitted.fit(agent, RLDataModule("CartPole-v1", postproc=postproc, **SIZES), ckpt_path=ckpt_path)
     fitted.save_checkpoint(folder / "end.ckpt")
     return (digest(agent), validations.at, torch.load(folder / "end.ckpt")["loops"]), len(turns)
 
@@ -106,3 +106,21 @@ def test_a_stop_that_a_loss_asks_for_is_not_late(tmp_path):
             return super().prepare(batch, **options)
 
     assert run(tmp_path, agent=Stopping(**SMALL))[0] == run(tmp_path, Watcher(), agent=Stopping(**SMALL))[0]
+
+
+@pytest.mark.parametrize("by", ["subclass", "postproc"])
+def test_a_change_that_the_users_code_makes_within_a_cycle_is_not_late(tmp_path, by):
+    def clipped_from(frame, *callbacks):
+        def clip(chunk):
+            if agent.frames >= frame:
+                agent.max_grad_norm = 1e-3
+            return chunk
+
+        class Clipping(DQN):
+            def prepare(self, batch, **options):
+                return super().prepare(clip(batch), **options)
+
+        agent, steps = (Clipping(**SMALL), []) if by == "subclass" else (DQN(**SMALL), [clip])
+        return run(tmp_path, *callbacks, agent=agent, postproc=steps)[0]
+
+    assert clipped_from(28) == clipped_from(28, Watcher()) != clipped_from(38)
