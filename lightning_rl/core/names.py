@@ -267,14 +267,33 @@ class RecordsArguments:
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         self = super().__new__(cls)
-        positional = list(inspect.signature(cls.__init__).parameters)[1:]
+        positional = _positional_names(cls) if args else []
         given = dict(zip(positional, args, strict=False)) | kwargs
-        object.__setattr__(self, "arguments", {name: describe(value) for name, value in given.items()})
+        arguments = {name: describe(value) for name, value in given.items()}
+        if len(args) > len(positional):
+            arguments["args"] = {"unstored": "given by position"}
+        object.__setattr__(self, "arguments", arguments)
         return self
 
     def sets(self, name: str) -> bool:
         """Whether the outermost constructor was given this argument, even at its default value."""
         return name in self.arguments
+
+
+def _constructors(cls: type) -> Iterator[inspect.Signature]:
+    """The signatures of `__init__` in a class and its bases, the outermost first."""
+    return (inspect.signature(vars(base)["__init__"]) for base in cls.__mro__ if "__init__" in vars(base))
+
+
+def _positional_names(cls: type) -> list[str]:
+    """The names of the arguments that go by position. Any `*args` are taken to be passed on to a base."""
+    found: list[str] = []
+    for signature in _constructors(cls):
+        own = list(signature.parameters.values())[1:]
+        found += [p.name for p in own if p.kind < p.VAR_POSITIONAL and p.name not in found]
+        if all(p.kind is not p.VAR_POSITIONAL for p in own):
+            break
+    return found
 
 
 def all_arguments(thing: object) -> dict[str, Any]:
@@ -294,8 +313,7 @@ def all_arguments(thing: object) -> dict[str, Any]:
 
 def is_default(cls: type, name: str, value: Any) -> bool:
     """Whether a value is the default of the outermost constructor that has this argument."""
-    signatures = (inspect.signature(vars(c)["__init__"]) for c in cls.__mro__ if "__init__" in vars(c))
-    defaults = [s.parameters[name].default for s in signatures if name in s.parameters]
+    defaults = [s.parameters[name].default for s in _constructors(cls) if name in s.parameters]
     return bool(defaults) and plain(describe(value)) == plain(describe(defaults[0]))
 
 
