@@ -44,7 +44,8 @@ def pack(value: Any, where: str = "checkpoint") -> Any:
         return value.detach() if shards.is_sharded(value) else value.detach().cpu()
     if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
         # Through a flat view of bytes, so that shapes and types that torch lacks survive.
-        content = torch.from_numpy(np.require(value.reshape(-1), requirements=["C", "W"]).view(np.uint8))
+        # The type's name says nothing of the byte order, which must thus be the usual one.
+        content = torch.from_numpy(np.require(value.reshape(-1), value.dtype.name, ["C", "W"]).view(np.uint8))
         return {_ARRAY: content, "dtype": value.dtype.name, "shape": value.shape}
     if isinstance(value, np.generic):
         return value.item()

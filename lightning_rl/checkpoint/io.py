@@ -148,14 +148,15 @@ def write(checkpoint: Checkpoint, path: str | os.PathLike[str], **storage_option
     A crash, a full disk or a denied write leaves the old file as it was, and memory holds no second copy.
     A checkpoint that is a folder stays one, since no rename could put a file in its place.
     """
+    fs, inner = fsspec.url_to_fs(os.fspath(path), **storage_options)
     with _writing(path), lock(path):
-        if _is_folder(path):
-            _commit(checkpoint, os.fspath(path), "")
-        else:
-            if os.path.isdir(partial := f"{path}.partial"):  # A killed write of shards has left it.
-                shutil.rmtree(partial)
-            with _replacing(path, **storage_options) as file:
-                torch.save(checkpoint, file)
+        if isinstance(fs, LocalFileSystem):
+            if _is_folder(inner):
+                _commit(checkpoint, inner, "")
+                return
+            shutil.rmtree(f"{inner}.partial", ignore_errors=True)  # A killed write of shards leaves a folder.
+        with _replacing(path, **storage_options) as file:
+            torch.save(checkpoint, file)
 
 
 def can_be_folder(path: str) -> bool:
@@ -186,7 +187,7 @@ def write_sharded(checkpoint: Checkpoint, path: str, ranks: Ranks) -> None:
             os.replace(target, path)
 
 
-def _is_folder(path: str | os.PathLike[str]) -> bool:
+def _is_folder(path: str) -> bool:
     # A link is replaced, as one to a file is, and not the checkpoint that it leads to.
     return os.path.isfile(os.path.join(path, _INDEX)) and not os.path.islink(path)
 

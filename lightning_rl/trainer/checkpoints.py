@@ -27,15 +27,8 @@ _LIGHTNINGS = ("optimizer_states", "lr_schedulers", "callbacks", "current_model_
 def save(checkpoint: Checkpoint, agent: AgentInternals, data: DataInternals, fit: Fit | None) -> None:
     """Add our section, and leave nothing that is tied to a device or needs pickle."""
     section = checkpoint[SECTION] = checkpoint.get(SECTION, {}) | {"version": VERSION}
-    parts: dict[str, Any] = {
-        "agent": (agent.module, agent.settings),
-        "data": (data.module, data.all_settings()),
-    }
-    for (entry, (module, settings)), part in zip(parts.items(), ("model", "data"), strict=True):
-        record = section[entry] = arguments.record(module)
-        record["init_args"], record["settings"] = (
-            credentials.hide(v, part) for v in (record["init_args"], settings)
-        )
+    section["agent"] = _record(agent.module, agent.settings, "model")
+    section["data"] = _record(data.module, data.all_settings(), "data")
     section["session"] = fit and fit.session and fit.session.name
     section["precision"] = agent.module.trainer.precision
     section["resolved"] = data.resolved_arguments() | {"seed": data.settings.seed}
@@ -48,6 +41,12 @@ def save(checkpoint: Checkpoint, agent: AgentInternals, data: DataInternals, fit
     # Layers such as batch norm note their version on the state dictionary, so that one stays.
     checkpoint["state_dict"].update(pack_weights(checkpoint["state_dict"]))
     checkpoint |= {key: pack(checkpoint[key], key) for key in _LIGHTNINGS if key in checkpoint}
+
+
+def _record(module: Any, settings: Mapping[str, Any], part: str) -> dict[str, Any]:
+    """Its class and arguments, without credentials. `part` is what a config calls it."""
+    record = arguments.record(module) | {"settings": settings}
+    return record | {key: credentials.hide(record[key], part) for key in ("init_args", "settings")}
 
 
 def adopt(checkpoint: Checkpoint, agent: AgentInternals, data: DataInternals, fit: Fit | None) -> None:
@@ -102,22 +101,25 @@ def load_weights(
 
     Args:
         agent: Whose weights they are.
-        state: The weights, with their `extra_state`.
+        state: The weights. Without their `extra_state`, the agent must have its networks.
         saved: Our section of the checkpoint that they come from, if they come from one.
         load: Loads them.
     """
-    own, module, extra = agent.agent, agent.module, state["_extra_state"]
+    own, module, extra = agent.agent, agent.module, state.get("_extra_state", {})
+    spec = EnvSpec.from_dict(extra["spec"]) if extra else agent.spec
     changed = changes.between(saved["agent"], agent.settings, "model") if saved else {}
     agent.warm_start, was_built = None, own.spec is not None
     try:
         with torch.random.fork_rng(devices=[]), models_from(lambda: state):
-            agent.build_for(EnvSpec.from_dict(extra["spec"]))
+            agent.build_for(spec)
         if not was_built:
             module.to(module.device, torch.float64 if extra["float64"] else module.dtype)
         separate_differing(module, state)
         try:
             result = load()
         except RuntimeError as error:
+            if not str(error).startswith("Error(s) in loading state_dict"):
+                raise
             detail = str(error).splitlines()[1].strip()[:200]
             raise ConfigError(f"model: the saved weights are of other networks. {detail}") from error
     except ConfigError as error:

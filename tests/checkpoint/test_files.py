@@ -8,6 +8,7 @@ import torch
 from gymnasium import spaces
 
 from lightning_rl import DQN, PPO, SAC, RLError, RLModule
+from lightning_rl.checkpoint import format, io
 from lightning_rl.cli.main import main
 from lightning_rl.trainer.adjustments import AtomicCheckpointIO
 from tests import toys
@@ -143,6 +144,38 @@ def test_names_in_a_file_run_no_code(part, change, monkeypatch, tmp_path):
     with pytest.raises(SystemExit, match="2"):
         main(["test", "--ckpt_path", "a.ckpt"])
     assert not os.path.exists("ran")
+
+
+def test_an_array_of_another_byte_order_keeps_its_values():
+    assert format.unpack(format.pack(np.array([1.5, -2], ">f4"))).tolist() == [1.5, -2]
+
+
+def test_a_folder_stays_one_when_a_url_names_it():
+    saved(path="a.ckpt/checkpoint.pt")
+    checkpoint = io.read("a.ckpt") | {"epoch": 77}
+    io.write(checkpoint, pathlib.Path("a.ckpt").resolve().as_uri())
+    assert (os.listdir("a.ckpt"), io.read("a.ckpt")["epoch"]) == (["checkpoint.pt"], 77)
+
+
+def test_some_of_the_weights_load_into_an_agent_that_has_networks():
+    agent, name = PPO(**SMALL), "critic.body.0.bias"
+    with pytest.raises(RLError, match="no networks yet"):
+        agent.load_state_dict({name: torch.ones(16)}, strict=False)
+    agent.build_networks(data_for("CartPole-v1", 8))
+    assert not agent.load_state_dict({name: torch.ones(16)}, strict=False).unexpected_keys
+    assert torch.equal(agent.get_parameter(name), torch.ones(16))
+    with pytest.raises(RLError, match="Missing key"):
+        agent.load_state_dict({name: torch.ones(16)})
+
+
+def test_the_error_of_a_layer_that_is_being_loaded_is_its_own():
+    def refuse(*_):
+        raise RuntimeError("Not this version.")
+
+    agent = PPO(**SMALL).build_networks(data_for("CartPole-v1", 8))
+    agent.critic.register_load_state_dict_pre_hook(refuse)
+    with pytest.raises(RuntimeError, match="Not this version"):
+        agent.load_state_dict(agent.state_dict())
 
 
 def test_fsspec_urls():
