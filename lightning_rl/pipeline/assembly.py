@@ -134,13 +134,13 @@ class Assembly:
         saved: StateDict | None,
         resources: contextlib.ExitStack,
     ) -> Pipeline:
-        """The pipeline, which `resources` will close.
+        """Make the buffer and the source, and join them.
 
         Args:
             buffer: The user's, if any.
             roles: The CPUs of the learner and of workers.
             saved: The `run` entry of the checkpoint that is resumed.
-            resources: See above.
+            resources: Will close what is opened.
         """
         settings, inputs, agent = self._settings, self._inputs, self._agent
         dataset, known = inputs.training, saved_rows(saved)

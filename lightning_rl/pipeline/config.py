@@ -103,10 +103,8 @@ class DataConfig:
     @classmethod
     def given(cls, arguments: Mapping[str, Any]) -> "DataConfig":
         """Check each of the user's arguments by itself."""
-        arguments = {
-            **arguments,
-            **{f"has_{part}": arguments[part] is not None for part in ("source", "buffer")},
-        }
+        has = {f"has_{part}": arguments[part] is not None for part in ("source", "buffer")}
+        arguments = {**arguments, **has}
         for name, unset in _FOR_OUR_BUFFER.items():
             if arguments["has_buffer"] and arguments[name] != unset:
                 raise ConfigError(f"{name} applies to our replay buffer, which buffer replaces.")
@@ -227,10 +225,8 @@ class DataConfig:
         defaults["frames_per_epoch"] = math.ceil(self.total_frames / EPOCHS)
         epoch = self.frames_per_epoch or defaults["frames_per_epoch"]
         defaults["frames_per_log"] = math.ceil(epoch / _LOGS_PER_EPOCH)
-        unset = {key: value for key, value in defaults.items() if getattr(self, key) is None}
-        unset = {
-            key: value for key, value in unset.items() if not (self.has_buffer and key in _FOR_OUR_BUFFER)
-        }
+        unused = _FOR_OUR_BUFFER if self.has_buffer else {}
+        unset = {k: value for k, value in defaults.items() if getattr(self, k) is None and k not in unused}
         info_keys = tuple(dict.fromkeys((*self.info_keys, *needs.info_keys)))
         resolved = dataclasses.replace(self, **unset, info_keys=info_keys, num_envs=num_envs, seed=seed)
         resolved.check(ranks)

@@ -28,7 +28,7 @@ _WAY_OUT = "go on from a file without replay, such as best.ckpt."
 
 @dataclasses.dataclass
 class Filling:
-    """Does so for one rank.
+    """Gives a dataset's rows to one rank's buffer.
 
     Attributes:
         dataset: The rows to learn from, if there are any, until `run` lets them go.

@@ -91,10 +91,8 @@ class Inputs:
         }
         self.spaces = {kind: space for kind, space in spaces.items() if space}
         default = _HELD_OUT if env is None and self.source is None else 0
-        self.share = check_range(
-            "held_out", default if given["held_out"] is None else given["held_out"], 0, 1
-        )
         self._has_share = given["held_out"] is not None
+        self.share = check_range("held_out", given["held_out"] if self._has_share else default, 0, 1)
         self._wants_sharing, self.env_warnings = given["share_env"], EnvWarnings()
         for_env = names.describe({name: given[name] for name in ("env", "env_kwargs", "wrappers")})
         self._logs_in = bool(credentials.variables(credentials.hide(for_env)))
@@ -282,10 +280,8 @@ class Inputs:
         if not self.share:
             self.held_out, self._held = {}, []
         elif not np.array_equal(held, self._held):  # Gathering them takes a pass over the dataset.
-            self.held_out, self._held = (
-                dict(zip(("val", "test"), self.rows.in_memory(held), strict=True)),
-                held,
-            )
+            self.held_out = dict(zip(("val", "test"), self.rows.in_memory(held), strict=True))
+            self._held = held
 
     def sized(
         self, given: DataConfig, settings: DataConfig, needs: Needs, run: StateDict | None

@@ -38,7 +38,7 @@ _DATASET_MEMORY = 0.25
 
 @dataclasses.dataclass
 class Replays:
-    """Makes one rank's.
+    """Makes one rank's replay buffers.
 
     Attributes:
         env: One of those that train, if there are any.

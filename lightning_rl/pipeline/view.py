@@ -69,7 +69,7 @@ class AgentView:
         device: Where it learns.
         dtype: Its type of floats.
         compiled: Whether acting is to be compiled.
-        is_small: See the function.
+        is_small: Whether it acts faster on a CPU, and gains little from threads.
         frames: The frames that it has been trained for.
         is_warm: Whether its policy is to act during warm-up.
         criteria: What its evaluation episodes are measured by, beside the return.

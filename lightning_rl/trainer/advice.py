@@ -2,9 +2,9 @@
 
 import contextlib
 from collections.abc import Iterator
-from typing import Any
 
 import torch
+from lightning.pytorch.strategies import ModelParallelStrategy
 
 from lightning_rl.errors import ConfigError, RunError
 from lightning_rl.trainer.agent import AgentInternals
@@ -34,17 +34,14 @@ def explain(error: Exception, agent: AgentInternals, data: DataInternals, *, is_
             "grad_norm or a gradient penalty. Leave those networks out in configure_sharding, or use ddp."
         ) from error
     if isinstance(error, MemoryError) or any(words in str(error) for words in _FULL):
-        options = {"weights and optimizer state": _for_weights(agent)}
-        if is_running:
-            options = (
-                {"activations": _for_activations(agent, data)} | options | {"data": _for_data(agent, data)}
-            )
-        advice = " ".join(
-            f"For {what}: {'; '.join(own)}." for what, found in options.items() if (own := [*found])
-        )
-        raise OutOfMemory(
-            f"Out of memory on {agent.module.trainer.strategy.root_device}. {advice}"
-        ) from error
+        options = {
+            "activations": [*_for_activations(agent, data)] if is_running else [],
+            "weights and optimizer state": [*_for_weights(agent)],
+            "data": [*_for_data(agent, data)] if is_running else [],
+        }
+        advice = " ".join(f"For {what}: {'; '.join(own)}." for what, own in options.items() if own)
+        device = agent.module.trainer.strategy.root_device
+        raise OutOfMemory(f"Out of memory on {device}. {advice}") from error
 
 
 @contextlib.contextmanager
@@ -68,8 +65,8 @@ def _for_activations(agent: AgentInternals, data: DataInternals) -> Iterator[str
 
 
 def _for_weights(agent: AgentInternals) -> Iterator[str]:
-    trainer: Any = agent.module.trainer
-    is_sharded = hasattr(type(trainer.strategy), "device_mesh")
+    trainer = agent.module.trainer
+    is_sharded = isinstance(trainer.strategy, ModelParallelStrategy)
     flag = f"--trainer.strategy fsdp2{_WITHOUT_COMPILE if agent.compiled else ''}"
     yield "use more devices" if is_sharded else f"shard them over several devices ({flag})"
     if trainer.precision != "bf16-true":
@@ -77,11 +74,8 @@ def _for_weights(agent: AgentInternals) -> Iterator[str]:
 
 
 def _for_data(agent: AgentInternals, data: DataInternals) -> Iterator[str]:
-    if data.settings.num_envs > 1:
-        yield f"lower num_envs from {data.settings.num_envs}"
-    if (
-        data.settings.buffer_size
-        and agent.module.device.type != "cpu"
-        and data.settings.buffer_device != "cpu"
-    ):
+    settings = data.settings
+    if settings.num_envs > 1:
+        yield f"lower num_envs from {settings.num_envs}"
+    if settings.buffer_size and agent.module.device.type != "cpu" and settings.buffer_device != "cpu":
         yield "set buffer_device to cpu"

@@ -149,11 +149,9 @@ class AgentInternals:
                 agent.arguments["actor"] = names.describe(actor)
         self.note_settings(shape | {"lr": lr})
         if self.architecture.memory:
-            around = (
-                (0, 0) if agent.on_policy else (check_int("burn_in", given["burn_in"], 0), agent.n_step - 1)
-            )
+            burn_in = 0 if agent.on_policy else check_int("burn_in", given["burn_in"], 0)
             length = check_int("sequence_length", given["sequence_length"])
-            self.sequences = Sequences(length, *around, agent.on_policy)
+            self.sequences = Sequences(length, burn_in, agent.n_step - 1, cross_episodes=agent.on_policy)
         self.assign(policy_arguments=shape, reward_normalizer=reward_normalizer(given["normalize_rewards"]))
         self.assign(extensions=Extensions())
         agent.extensions.join(agent, given["extensions"])
@@ -183,8 +181,7 @@ class AgentInternals:
                 raise ConfigError(f"{self.spaces_from} does not fit the agent's own: its {difference}.{hint}")
             return
         asked = {
-            **self.for_groups,
-            **{k: v for k, v in self.agent.policy_arguments.items() if k in self.for_groups},
+            name: self.agent.policy_arguments.get(name, given) for name, given in self.for_groups.items()
         }
         if not spec.team and (name := next(filter(asked.get, asked), None)):
             raise ConfigError(f"{name} applies to an env with several agents, and this has one.")
@@ -262,10 +259,8 @@ class AgentInternals:
                     "configure_sharding must return a dictionary, as dict.fromkeys(units) does."
                 )
             units.update(own)
-        policies, may_reset = (
-            [agent.policy for agent in agents],
-            bool(self.agent.extensions.having("on_cycle_end")),
-        )
+        policies = [agent.policy for agent in agents]
+        may_reset = bool(self.agent.extensions.having("on_cycle_end"))
         sharding = Sharding(self.module, policies, units, mesh, device, ranks, keep_outline=may_reset)
         for member in self.members.values():
             member.sharding = sharding

@@ -40,8 +40,7 @@ class KeepsEssentials:
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
         methods = (method for base in cls.__mro__ for method in vars(base).values())
-        for hook in {
-            method.essential for method in methods if "essential" in getattr(method, "__dict__", ())
-        }:
+        hooks = {method.essential for method in methods if "essential" in getattr(method, "__dict__", ())}
+        for hook in hooks:
             if not hasattr(override := getattr(cls, hook.__name__), "essential"):
                 setattr(cls, hook.__name__, _completed(override, hook))

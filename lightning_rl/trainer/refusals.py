@@ -77,9 +77,7 @@ def check_sharding(trainer: Any, agent: AgentInternals) -> None:
             )
         return
     averaging = (callbacks.StochasticWeightAveraging, callbacks.WeightAveraging)
-    asked = {
-        type(callback).__name__: True for callback in trainer.callbacks if isinstance(callback, averaging)
-    }
+    asked = {type(each).__name__: True for each in trainer.callbacks if isinstance(each, averaging)}
     asked["compile"] = agent.compiled
     asked["gradient_backend"] = type(agent.gradient_backend) is not GradientBackend
     asked["A GradScaler"] = getattr(trainer.precision_plugin, "scaler", None) is not None

@@ -24,11 +24,8 @@ class ReservesNames:
         super().__init_subclass__(**kwargs)
         if reserved:
             methods = {name for name in vars(cls) if callable(getattr(cls, name)) and name[0] != "_"}
-            cls._rl_reserved, cls._rl_methods, cls._rl_base = (
-                frozenset(reserved),
-                frozenset(methods),
-                cls.__name__,
-            )
+            cls._rl_reserved, cls._rl_methods = frozenset(reserved), frozenset(methods)
+            cls._rl_base = cls.__name__
         elif taken := cls._rl_reserved.intersection(vars(cls)):
             raise cls._rl_refusal(min(taken))
 

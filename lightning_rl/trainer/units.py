@@ -54,6 +54,7 @@ def held_by_one(agent: nn.Module, units: Units) -> set[nn.Parameter]:
 
 
 def check_targets(agent: nn.Module) -> None:
+    """Refuse a target network whose shards are not those of its source."""
     for name, target in agent.named_modules():
         for pair in target.pairs()[0] if isinstance(target, Target) else ():
             if len({getattr(parameter, "placements", None) for parameter in pair}) > 1:

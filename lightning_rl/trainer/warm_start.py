@@ -42,13 +42,10 @@ class WarmStart:
 
     def default(self, agent: Agent, name: str, value: Any, default: Any) -> Any:
         """See `RLModule.warm_default`."""
-        if (
-            name not in parameters(type(agent))
-            or agent.sets(name)
-            or not names.is_default(type(agent), name, value)
-        ):
+        cls = type(agent)
+        if name not in parameters(cls) or agent.sets(name) or not names.is_default(cls, name, value):
             return value
-        if not names.is_default(type(agent), name, default):
+        if not names.is_default(cls, name, default):
             agent.arguments[name] = self._taken[name] = names.describe(default)
         return default
 
@@ -58,13 +55,10 @@ class WarmStart:
         theirs["actor"] = names.revive("actor", names.describe(theirs["actor"]), KINDS)  # One of its own.
         shape = {name: self.default(agent, name, value, theirs[name]) for name, value in own.items()}
         # A log's numbers are floats where the env's may be integers.
-        boxes = [key for key, leaf in self.source.policy.spec.observations.items() if leaf.is_box]
-        has_items = bool(self.source.policy.spec.sequences)  # No log holds those.
-        if (
-            shape["normalize_observations"]
-            and not has_items
-            and {*boxes} <= self.source.policy.normalizer.by_key.keys()
-        ):
+        policy = self.source.policy
+        boxes = {key for key, leaf in policy.spec.observations.items() if leaf.is_box}
+        has_items = bool(policy.spec.sequences)  # No log holds those.
+        if shape["normalize_observations"] and not has_items and boxes <= policy.normalizer.by_key.keys():
             shape["normalize_observations"] = "all"
             if "normalize_observations" in parameters(type(agent)):
                 agent.arguments["normalize_observations"] = "all"
