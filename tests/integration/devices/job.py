@@ -2,26 +2,24 @@
 
 `main(rules, *cases)` runs them on the stand-in, and needs a process of its own.
 
-A case is an agent's name, `extras`, `team:CASE`, or in JSON a row of the matrix after its number.
-Each is named on stderr as it starts, and on stdout once it has passed.
+A case is an agent's name, `extras`, `team:CASE`, a function under `tests.`, or in JSON a row of the matrix
+after its number. Each is named on stderr as it starts, and on stdout once it has passed.
 """
 
 import json
 import os
+import pkgutil
 import sys
-from functools import partial
 
-import gymnasium as gym
 import torch
 from gymnasium import spaces
 from torch.utils._pytree import tree_map
 
 from examples import tensor_env
-from lightning_rl import BC, DQN, GRPO, PPO, SAC, TSP, Objective, QChunking, RLDataModule, default_callbacks
+from lightning_rl import DQN, PPO, SAC, Objective, RLDataModule, default_callbacks
 from lightning_rl.envs import layout
 from lightning_rl.update import adam
 from tests import toys
-from tests.entities.toys import Shelf, Successor
 from tests.helpers import (
     AGENTS,
     REPLAY,
@@ -118,47 +116,6 @@ def extras(on_device):
     assert sorted(os.listdir("saved")) == ["best.ckpt", "last.ckpt"]
 
 
-def robots(on_device):
-    """Flow policies, with a dataset that is kept apart and judged by its loss."""
-    log = list(toys.episodes(gym.make("Pendulum-v1", max_episode_steps=7), 10))
-    sizes = REPLAY | {"dataset": log, "dataset_share": 0.5, "offline": False}
-    for place in ({}, {"acting_device": "learner", "buffer_device": "learner"}):
-        actor = {"class": "FlowPolicy", "chunk": 4, "steps": 2, "relative_to": "observation"}
-        whole_job(
-            partial(QChunking, actor=actor, samples=2, **SMALL), "Pendulum-v1", sizes | place, on_device
-        )
-        whole_job(
-            partial(BC, actor=actor, **SMALL), "Pendulum-v1", sizes | place | {"held_out": 0.4}, on_device
-        )
-
-
-def repeatable(on_device):
-    return on_device() | {"deterministic": True}
-
-
-def entities(on_device):
-    """Sets and graphs, pointed at from replay and from groups, the last in an env on the device."""
-    tours = {"env_kwargs": {"cities": 4, "num_envs": 8, "device": device_type(on_device)}, "group_size": 4}
-    tours |= {"choose_from": "cities", "action_mask": "unvisited"}
-    for place in ({}, {"acting_device": "learner", "buffer_device": "learner"}):
-        for make, env, stop, sizes in (
-            (partial(DQN, n_step=2, **SMALL), Shelf, 12, REPLAY | {"choose_from": "shelf"}),
-            (
-                partial(PPO, normalize_observations=True),
-                Successor,
-                1,
-                ROLLOUT | {"choose_from": "observation"},
-            ),
-            (partial(GRPO, actor={"class": "AttentionModel", "static": ["position"]}), TSP, 1, tours),
-        ):
-            options = sizes | place | {"val_episodes": 1, "test_episodes": 2, "best_of": 2}
-            _, fitted = check_resume(make, env, 64, stop, partial(repeatable, on_device), **options)
-            assert (
-                "test/best/return"
-                in fitted.test(fitted.lightning_module, fitted.datamodule, verbose=False)[0]
-            )
-
-
 def one_row(number, row, on_device):
     # Inductor has no backend for the stand-in, so a compiled row runs eagerly.
     row = row | {"compile": False}
@@ -188,8 +145,10 @@ def main(rules, *cases):
                 one_agent(case, stand_in.trainer_options)
             elif case.startswith("team:"):
                 one_team(case.removeprefix("team:"), stand_in.trainer_options)
-            elif case in ("extras", "robots", "entities"):
-                globals()[case](stand_in.trainer_options)
+            elif case == "extras":
+                extras(stand_in.trainer_options)
+            elif case.startswith("tests."):
+                pkgutil.resolve_name(case)(stand_in.trainer_options)
             else:
                 one_row(*json.loads(case), stand_in.trainer_options)
             print(f"passed {case}\n", end="", flush=True)  # One write, since ranks share the pipe.

@@ -38,19 +38,6 @@ def test_discrete_observations_priorities_and_hooks():
     job.extras(lambda: GPU)
 
 
-@short_evaluations
-def test_flow_policies():
-    job.robots(lambda: GPU)
-
-
-@short_evaluations
-def test_sets_and_graphs():
-    try:
-        job.entities(lambda: GPU)
-    finally:
-        torch.use_deterministic_algorithms(False)
-
-
 @pytest.mark.parametrize("case", ["mappo", "qmix", "self-play", "unlike-players", "compiled"])
 def test_several_agents(case):
     pytest.importorskip("pettingzoo")

@@ -10,7 +10,8 @@ import torch
 from tests.helpers import AGENTS, mostly_slow, python
 from tests.integration.test_matrix import ROWS
 
-pytestmark = pytest.mark.skipif(torch.__version__ < "2.13", reason="the stand-in needs torch 2.13")
+needs_stand_in = pytest.mark.skipif(torch.__version__ < "2.13", reason="the stand-in needs torch 2.13")
+pytestmark = needs_stand_in
 either_rules = pytest.mark.parametrize("rules", ["cuda", "mps"])
 
 
@@ -32,18 +33,6 @@ def test_discrete_observations_normalisers_and_priorities(rules):
 @either_rules
 def test_every_agent(rules):
     check_all(rules, *AGENTS)
-
-
-@pytest.mark.slow
-@either_rules
-def test_flow_policies(rules):
-    check_all(rules, "robots")
-
-
-@pytest.mark.slow
-@either_rules
-def test_sets_and_graphs(rules):
-    check_all(rules, "entities")
 
 
 def rows_with_every_level():

@@ -1,18 +1,19 @@
 """Checks of sharding that run on every rank: `python -m tests.integration.distributed.sharded CASE...`.
 
-Each case gets a folder of its name, in which every rank writes `passed` or its traceback.
+A case is a key of `CASES`, or a function's dotted name. Each gets a folder of its name, in which every rank
+writes `passed` or its traceback.
 """
 
 import datetime
 import json
 import os
 import pathlib
+import pkgutil
 import sys
 import traceback
 import warnings
 from functools import partial
 
-import gymnasium as gym
 import lightning as L
 import numpy as np
 import pytest
@@ -25,22 +26,17 @@ from torch import nn
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel
 
 from lightning_rl import (
-    BC,
     DQN,
-    GRPO,
     MLP,
     PPO,
     SAC,
     Criterion,
     Extension,
-    QChunking,
     RLError,
     RLModule,
     default_callbacks,
 )
 from lightning_rl.core.shards import is_sharded, local, whole
-from tests import toys
-from tests.entities.toys import Shelf, Successor
 from tests.helpers import (
     AGENTS,
     REPLAY,
@@ -95,26 +91,6 @@ def same_as_ddp(name, options=(), **sizes):
     _, env, own = tiny(name)
     frames = (192 if "passes" in own else 100) * PLACE["devices"]
     return beside_ddp(lambda: tiny(name, **options)[0], env, frames, **own | sizes)
-
-
-def flow_policies():
-    log = list(toys.episodes(gym.make("Pendulum-v1", max_episode_steps=7), 10))
-    sizes = REPLAY | {"dataset": log, "dataset_share": 0.5, "offline": False, "microbatch_size": 8}
-    options = SGD | SMALL | {"actor": {"class": "FlowPolicy", "chunk": 4, "steps": 2}}
-    beside_ddp(partial(BC, **options), "Pendulum-v1", 50 * PLACE["devices"], held_out=0.4, **sizes)
-    beside_ddp(
-        make := partial(QChunking, samples=2, **options), "Pendulum-v1", 50 * PLACE["devices"], **sizes
-    )
-    resumes(make, "Pendulum-v1", sizes)
-
-
-def sets_and_graphs():
-    sizes = REPLAY | {"choose_from": "shelf", "microbatch_size": 8}
-    beside_ddp(make := partial(DQN, dueling=True, **SGD | SMALL), Shelf, 80 * PLACE["devices"], **sizes)
-    resumes(make, Shelf, sizes)
-    beside_ddp(partial(PPO, **SGD), Successor, 160 * PLACE["devices"], choose_from="observation", **ROLLOUT)
-    make = partial(GRPO, actor={"class": "AttentionModel", "static": ["value"]}, **SGD)
-    beside_ddp(make, Shelf, 160 * PLACE["devices"], choose_from="shelf", passes=2, batch_size=16)
 
 
 def in_float64(name):
@@ -440,7 +416,6 @@ CASES |= {
     "resume-file": partial(resume, "SAC", save_distributed_checkpoint=False),
 }
 OWN = [hooks, meddling, frozen_and_tied, microbatches, chosen_units, tensor_parallel, whole_run, asynchronous]
-OWN += [flow_policies, sets_and_graphs]
 CASES |= {case.__name__: case for case in (*OWN, hollow, refusals, mixed, links_and_leftovers, takes_over)}
 
 if __name__ == "__main__":
@@ -452,7 +427,7 @@ if __name__ == "__main__":
         (home / case).mkdir(exist_ok=True)
         os.chdir(home / case)
         try:
-            CASES[case]()
+            (CASES.get(case) or pkgutil.resolve_name(case))()
             outcome = "passed"
         except Exception:
             outcome = traceback.format_exc()

@@ -19,8 +19,9 @@ from tests.helpers import REPLAY, assert_same, data_for, fit, mostly_slow, pytho
 from tests.integration.distributed.sharded import CASES
 from tests.integration.distributed.test_ranks import finish, start
 
+needs_gloo = pytest.mark.skipif(sys.platform == "win32", reason="needs gloo and POSIX signals")
 pytestmark = [
-    pytest.mark.skipif(sys.platform == "win32", reason="needs gloo and POSIX signals"),
+    needs_gloo,
     pytest.mark.filterwarnings("ignore:Be aware"),  # The files name the callback that saved them.
 ]
 JOB = ["-m", "tests.integration.distributed.sharded"]
