@@ -212,12 +212,12 @@ class Fit:
                 if not pipeline.finished:
                     self._cycles.run()
         self._in_cycle = False
-        optimization.schedulers.after_batch()
         private_lightning.count_step(trainer)
         # Whole episodes may take many batches' worth of frames, and frames decide how long an epoch is.
         usual = pipeline.settings.frames_per_step(pipeline.ranks.size)
-        if (more := pipeline.frames // usual - before // usual - 1) > 0:
-            private_lightning.skip_batches(trainer, more)
+        more = pipeline.frames // usual - before // usual - 1
+        skipped = private_lightning.skip_batches(trainer, more) if more > 0 else 0
+        optimization.schedulers.after_batches(1 + skipped)
         private_lightning.set_logger_step(trainer, pipeline.frames)
         interval = pipeline.settings.frames_per_log
         due = pipeline.frames // interval > before // interval

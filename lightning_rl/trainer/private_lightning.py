@@ -63,8 +63,11 @@ def pass_to_next_batch(trainer: Trainer) -> bool:
     return True
 
 
-def skip_batches(trainer: Trainer, count: int) -> None:
-    """Let this batch stand for `count` more within its epoch, up to the next validation or the last one."""
+def skip_batches(trainer: Trainer, count: int) -> int:
+    """Let this batch stand for up to `count` more, until the next validation or the epoch's end.
+
+    Returns how many it skipped.
+    """
     fetcher: Any = trainer.fit_loop._data_fetcher
     progress = trainer.fit_loop.epoch_loop.batch_progress
     left = int(trainer.num_training_batches) - progress.current.ready
@@ -72,6 +75,7 @@ def skip_batches(trainer: Trainer, count: int) -> None:
     count = int(min(count, left, -counted.ready % (trainer.val_check_batch or 1)))
     fetcher.fetched += count
     progress.increment_by(count, is_last_batch=count == left)
+    return count
 
 
 def ends_epoch(trainer: Trainer) -> bool:

@@ -28,9 +28,9 @@ class Schedulers:
         """Step those with the interval `step`."""
         self._step("step", updates)
 
-    def after_batch(self) -> None:
-        """Count a Lightning batch."""
-        self._batches += 1
+    def after_batches(self, count: int) -> None:
+        """Count Lightning's batches. A cycle of whole episodes may stand for several."""
+        self._batches += count
         if self._batches >= self._trainer.num_training_batches:
             self._batches, self._epochs, self._epoch_is_due = 0, self._epochs + 1, True
 

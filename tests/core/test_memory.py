@@ -1,5 +1,6 @@
 """A size that cannot fit is refused at once, by name."""
 
+import platform
 import sys
 
 import numpy as np
@@ -10,7 +11,7 @@ import torch
 from lightning_rl import DQN, PPO, RLError
 from lightning_rl.buffers.storage import Allocator
 from lightning_rl.core.memory import free_memory
-from tests.helpers import SMALL, fit
+from tests.helpers import SMALL, fit, python
 from tests.toys import Counter
 
 VERSIONS = [

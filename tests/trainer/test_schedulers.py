@@ -6,7 +6,7 @@ import torch
 from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
 from torch.optim import lr_scheduler
 
-from lightning_rl import PPO, SAC, RLError
+from lightning_rl import GRPO, PPO, SAC, RLError
 from tests import toys
 from tests.helpers import ROLLOUT, SMALL, first_difference, fit, trained, weights
 
@@ -57,6 +57,15 @@ def test_an_epochs_rate_is_there_when_the_epoch_starts():
     seen = []
     look = LambdaCallback(on_train_epoch_start=lambda _, agent: seen.append(rate(agent)))
     trained(scheduled(halving), look, frames_per_epoch=32)
+    assert seen == [0.01, 0.005, 0.0025, 0.00125]
+
+
+def test_an_epoch_of_whole_episodes_steps_it_once():
+    seen = []
+    look = LambdaCallback(on_train_epoch_start=lambda _, agent: seen.append(rate(agent)))
+    options = {"callbacks": [look], "enable_checkpointing": False}
+    # A cycle has four episodes of three steps, and thus stands for three batches.
+    fit(scheduled(halving, GRPO), toys.Counter, 96, None, options, group_size=2, frames_per_epoch=24)
     assert seen == [0.01, 0.005, 0.0025, 0.00125]
 
 
