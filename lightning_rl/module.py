@@ -64,7 +64,8 @@ class RLModule(names.RecordsArguments, ReservesNames, TrainerHooks, reserved=_RE
         network: Replaces the MLP. It is built as `network(in_features, out_features)`.
         critic_network: Replaces `network` in critics.
         encoders: Replaces the encoders of observation keys. Each is built as `encoder(space)`. All
-            networks share one that is frozen when it is made, such as `Pretrained`.
+            networks share one that is frozen when it is made, such as `Pretrained`. Where keys overlap,
+            the later one wins.
         actor_keys: The observation keys that the actor sees; all if unset.
         critic_keys: The observation keys that critics see; all if unset.
         share_encoder: Give actor and critic one encoder, which the first objective trains.
@@ -235,7 +236,7 @@ class RLModule(names.RecordsArguments, ReservesNames, TrainerHooks, reserved=_RE
     def in_microbatches(
         self, function: Callable[[TensorDict], tuple[Tensor, ...]], rows: TensorDict
     ) -> tuple[Tensor, ...]:
-        """In `annotate`: `function(rows)`, computed for `microbatch_size` rows at a time.
+        """In `annotate`: `function(rows)`, computed in pieces, of at most any `microbatch_size` rows.
 
         It must give a tuple of `[rows, ...]` tensors.
         """

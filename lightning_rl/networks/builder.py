@@ -74,6 +74,7 @@ class Architecture:
     """The user's choices about networks. `RLModule` documents each.
 
     Attributes:
+        for_critics: Which of `critic_network` and `critic_keys` the user has set.
         frozen: The frozen encoders that were made so far, each after what it was made from.
     """
 
@@ -86,6 +87,7 @@ class Architecture:
     memory: names.Component | None
     mlp: Callable[..., nn.Module]
     actor: Actor | None
+    for_critics: Sequence[str]
     frozen: list[tuple[object, nn.Module]] = dataclasses.field(default_factory=list)
 
     @classmethod
@@ -106,6 +108,7 @@ class Architecture:
             functools.partial(MLP, **sizes | dict(mlp_options.get(part, {}))) for part in ("actor", "critic")
         )
         body = module("network", policy["network"])
+        for_critics = {"critic_network": critic_network, "critic_keys": critic_keys}
         return cls(
             body or actor,
             module("critic_network", critic_network) or body or critic,
@@ -116,6 +119,7 @@ class Architecture:
             module("memory", policy["memory"]),
             actor,
             None if policy["actor"] is None else _taken(policy["actor"]),
+            [name for name, given in for_critics.items() if given],
         )
 
 
@@ -136,11 +140,14 @@ class Networks:
         self.actor_needs: Sequence[str] | None = None
         leaves = spec.observations
         self.frozen: dict[Key, nn.Module] = {}
+        named = {key: name for name in architecture.encoders for key in select("encoders", leaves, [name])}
+        encoders = {key: architecture.encoders[name] for key, name in named.items()}
         self._custom: dict[Key, names.Component] = {
             key: encoder if leaves[key].is_ragged else functools.partial(self._leaf_encoder, key, encoder)
-            for name, encoder in architecture.encoders.items()
-            for key in select("encoders", leaves, [name])
+            for key, encoder in encoders.items()
         }
+        self._overridden = [name for name in architecture.encoders if name not in named.values()]
+        self._honoured: set[str] = set()
         visible = [leaf_name(key) for key in leaves if leaf_name(key) != spec.action_mask]
         public = [name for name in visible if name.partition(".")[0] not in spec.privileged]
         self.seen = select("actor_keys", leaves, architecture.actor_keys or public)
@@ -163,6 +170,18 @@ class Networks:
             features = {FEATURES: Space("Box", (self.trunk.size,), "float32")}
             privileged = {k: leaf for k, leaf in self._critic.items() if k not in self.seen}
             self.seen, self._critic = features, features | privileged
+
+    def ignored(self, agent: str) -> list[str]:
+        """A message for each of the user's choices that has shaped none of the networks so far."""
+        unused = (name for name in self._architecture.for_critics if name not in self._honoured)
+        return [
+            *(f"encoders: a later key covers all of {name}. Put {name} last." for name in self._overridden),
+            *(
+                f"{name} does not apply to {agent}, which has no critic beside the network that acts. Set "
+                f"{'network' if name == 'critic_network' else 'actor_keys'} instead."
+                for name in unused
+            ),
+        ]
 
     def _leaf_encoder(self, key: Key, make: Any, space: Space) -> nn.Module:
         """The user's encoder for a leaf: a new one, unless it has been made before and is frozen."""
@@ -237,6 +256,7 @@ class Networks:
             return Ensemble(bodies) if copies else bodies[0]
 
         space, self.has_critic = self.spec.action, True
+        self._honoured |= {"critic_network", "critic_keys"}
         if per_action and self.spec.choose_from:
             if self.spec.chosen_leaf not in self._observed:
                 raise ConfigError(f"critic_keys must include {self.spec.choose_from}, which is chosen from.")
@@ -291,6 +311,8 @@ class Networks:
             hidden: If set, it is the default MLP with these widths, whatever `network` the user has chosen.
             gain: Multiplies the first weights of its last linear layer.
         """
+        if critic and hidden is None:
+            self._honoured.add("critic_network")
         make = self._architecture.critic_body if critic else self._architecture.actor_body
         make = make if hidden is None else functools.partial(self._architecture.mlp, hidden=hidden)
         bodies = [make(inputs, outputs) for _ in range(copies or 1)]
@@ -320,6 +342,8 @@ class Networks:
         """
         leaves = select("keys", self.spec.observations, keys) if keys else dict(self._observed)
         custom = dict(self._custom)
+        if not keys:
+            self._honoured.add("critic_keys")
         if next_observation:
             leaves |= {("next", *key): leaf for key, leaf in leaves.items()}
             custom |= {("next", *key): encoder for key, encoder in custom.items()}

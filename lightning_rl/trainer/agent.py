@@ -5,7 +5,7 @@ import copy
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias, cast
 
 import torch
@@ -75,10 +75,11 @@ class AgentInternals:
         sequences: What its memory needs of minibatches, if it has one.
         needs: Once it is built: `all_needs`.
         frozen: Once it is built: its frozen encoders, by leaf.
+        ignored: Once it is built: a message for each argument that has shaped none of its networks.
         store_features: In a fit: the step that adds their features to chunks, if any does.
         can_estimate: Whether its critics can read what acting has.
         size_limit: If a checkpoint has given the arguments: the bytes that its size allows for the networks.
-        microbatch_size: That of the latest fit.
+        microbatch_size: The most rows in a piece of `in_microbatches`, as the latest fit has set it.
         spec_is_inferred: Whether its spaces came from a dataset. It may then train in any env that fits.
         dataset_split: Which episodes of a dataset it has learnt from, and which were held out.
         spaces_from: What errors call the origin of the spaces that it is to be built for.
@@ -89,6 +90,7 @@ class AgentInternals:
 
     needs: Needs
     frozen: Mapping[Key, nn.Module]
+    ignored: Sequence[str]
     refused: frozenset[str] = frozenset()
     store_features: ChunkStep | None = None
     group: Group | None = None
@@ -240,7 +242,7 @@ class AgentInternals:
             trunk_target=target and networks.trunk and Target(networks.trunk, target.tau, target.every)
         )
         agent.extensions.build(networks, agent.policy)
-        self.needs, self.frozen = self.all_needs(), networks.frozen
+        self.needs, self.frozen, self.ignored = self.all_needs(), networks.frozen, networks.ignored(name)
         return networks
 
     def networks(self) -> list[nn.Module]:

@@ -104,6 +104,8 @@ class Fit:
         """Take over the run's files, and fit a checkpoint's optimizer states to the optimizers."""
         agent, data, trainer, frames = self._agent, self._data, self._trainer, self._agent.agent.frames
         refusals.check_unused(trainer)
+        if not trainer.ckpt_path:  # A run that is under way has its networks, and may go on.
+            refusals.check_ignored(agent)
         if data.inputs.has_spaces:  # An env takes numbers, whatever a table had before it.
             agent.assign(spec=dataclasses.replace(agent.spec, text_columns={}))
         self._epochs.release_averaging()

@@ -104,6 +104,12 @@ def check_unused(trainer: Trainer) -> None:
         )
 
 
+def check_ignored(agent: AgentInternals) -> None:
+    """Refuse an argument that has shaped none of the networks of an agent, or of one of its roles."""
+    if messages := [message for member in agent.members.values() for message in member.ignored]:
+        raise ConfigError(messages[0])
+
+
 def check_callbacks(trainer: Any) -> None:
     """Refuse a callback, the agent's own included, before any is set up."""
     for callback in trainer.callbacks:
