@@ -92,13 +92,16 @@ class Fit:
         checkpoint.setdefault("lr_schedulers", [])
 
     def _set_up_optimizers(self, trainer: Any) -> None:
-        agent = self._agent
-        for schedule in (*agent.agent.own_modules(), *agent.optimizer_config.by_part.values()):
-            if isinstance(schedule, Scheduled):  # An earlier fit or a checkpoint has moved it on.
-                schedule.seek(0, self._data.settings.total_frames)
+        self._seek(0)  # An earlier fit or a checkpoint has moved the schedules on.
         private_lightning.set_up_optimizers(trainer, self._data.most_updates(self._epochs.most_steps()))
         refusals.check_averaging(trainer)
-        self.optimization = Optimization(agent)
+        self.optimization = Optimization(self._agent)
+
+    def _seek(self, frames: int) -> None:
+        agent = self._agent
+        for schedule in (*agent.agent.own_modules(), *agent.optimizer_config.by_part.values()):
+            if isinstance(schedule, Scheduled):
+                schedule.seek(frames, self._data.settings.total_frames)
 
     def on_fit_start(self) -> None:
         """Take over the run's files, and fit a checkpoint's optimizer states to the optimizers."""
@@ -116,6 +119,7 @@ class Fit:
                 agent.group.check_resume(checkpoint[SECTION]["agent"]["settings"])
             self.optimization.align(checkpoint, self._saved and self._saved["optimization"])
             self._epochs.estimate(checkpoint["epoch"] + 1, frames)  # Lightning refuses any lower.
+            self._seek(frames)  # A finished run never starts.
         parent = checkpoint[SECTION]["session"] if checkpoint else None
         # Weights alone do not replace the whole run of the same frame.
         sessions.lock_checkpoints(trainer, data.resources, parent, frames if self._saved else frames - 1)

@@ -26,13 +26,14 @@ def test_an_agent_without_a_critic_refuses_its_arguments(agent, name, value):
 
 
 def test_critic_keys_may_serve_an_extension_alone():
-    agent, _ = fit(DQN(**SMALL, critic_keys=["observation"], extensions=[RND()]), "CartPole-v1", 64)
+    agent = DQN(**SMALL, critic_keys=["observation"], extensions=[RND()])
+    fit(agent, "CartPole-v1", 64, learning_starts=32)
     assert agent.frames == 64
 
 
 def test_a_run_that_is_under_way_goes_on():
-    fit(DQN(**SMALL), "CartPole-v1", 64)[1].save_checkpoint("a.ckpt")
-    agent, _ = fit(DQN(**SMALL, critic_network=WIDE), "CartPole-v1", 128, "a.ckpt")
+    fit(DQN(**SMALL), "CartPole-v1", 64, learning_starts=32)[1].save_checkpoint("a.ckpt")
+    fit(agent := DQN(**SMALL, critic_network=WIDE), "CartPole-v1", 128, "a.ckpt", learning_starts=32)
     assert agent.frames == 128
 
 

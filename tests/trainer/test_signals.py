@@ -35,6 +35,7 @@ def run(folder, callback, ckpt_path=None):
     return agent
 
 
+@pytest.mark.filterwarnings("ignore:Checkpoint directory .* is not empty")
 @pytest.mark.parametrize("frame", [36, 40, 100], ids=["mid-epoch", "last batch", "end of the run"])
 def test_a_resume_has_every_validation_and_checkpoint_of_an_unbroken_run(tmp_path, frame):
     whole = run(tmp_path / "whole", unbroken := Signalling())
