@@ -31,9 +31,8 @@ def run(command: str, words: list[str]) -> None:
     elif words:
         print(*(pathlib.Path(path_of(name)).read_text("utf-8") for name in words), sep="---\n", end="")
     else:
-        print(
-            "".join(_line(name, path) for name, path in files().items()), end=""
-        )  # One write, for `| head`.
+        # One write, for `| head`.
+        print("".join(_line(name, path) for name, path in files().items()), end="")
 
 
 def _line(name: str, path: pathlib.Path) -> str:
