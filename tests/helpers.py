@@ -145,6 +145,11 @@ def built(agent, observation_space, action_space, mask=None):
     return agent
 
 
+def ready(agent, env, **options):
+    """The agent with untrained networks for an env."""
+    return agent.build_networks(RLDataModule(env, total_frames=1000, seed=0, **options))
+
+
 def engine_for(agent, setting):
     engine = Engine(compile=False)
     engine.arrange(internals(agent).update_plan(), agent.configure_optimizers(), setting)

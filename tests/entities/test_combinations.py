@@ -12,8 +12,8 @@ import lightning_rl as rl
 from lightning_rl import DQN, GRPO, PPO, SAC, TSP, AttentionModel, RLError
 from lightning_rl.envs.layout import Layout
 from lightning_rl.envs.ragged import RaggedVector
-from tests.entities.toys import Gives, Shelf, ready
-from tests.helpers import REPLAY, ROLLOUT, assert_same, fit, trainer
+from tests.entities.toys import Gives, Shelf
+from tests.helpers import REPLAY, ROLLOUT, assert_same, fit, ready, trainer
 
 NUMBERS = spaces.Sequence(spaces.Box(0, 1, (1,)))
 SMALL = {"hidden": [8], "encoders": {"bits": {"class": "SetAttention", "features": 8, "layers": 1}}}

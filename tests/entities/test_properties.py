@@ -7,7 +7,8 @@ from gymnasium import spaces
 
 from lightning_rl import DQN, GRPO, PPO, SAC, TSP, AttentionModel, ConfigError
 from lightning_rl.entities.instances import Instances
-from tests.entities.toys import Gives, Shelf, Successor, ready
+from tests.entities.toys import Gives, Shelf, Successor
+from tests.helpers import ready
 
 QUANTILES = {"class": "Quantiles", "quantiles": 3}
 AGENTS = {

@@ -9,8 +9,8 @@ from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorWrapper
 from torch import nn
 
 from lightning_rl import BC, DQN, GRPO, PPO, TD3, AttentionModel, CrossQ, DreamerV3, Imitation, RLError
-from tests.entities.toys import Countdown, Gives, Shelf, Successor, ready
-from tests.helpers import REPLAY, ROLLOUT, assert_same, check_resume, fit
+from tests.entities.toys import Countdown, Gives, Shelf, Successor
+from tests.helpers import REPLAY, ROLLOUT, assert_same, check_resume, fit, ready
 
 PAIRS = spaces.Sequence(spaces.Box(0, 1, (2,)))
 GRAPH = spaces.Graph(spaces.Discrete(2), spaces.Box(0, 1, (1,)))

@@ -9,9 +9,22 @@ from gymnasium.vector import AutoresetMode
 from lightning.pytorch.loggers import CSVLogger
 
 import lightning_rl as rl
-from lightning_rl import BC, DQN, GRPO, PPO, PQN, SAC, TD3, TSP, AttentionModel, RLModule, Source
+from lightning_rl import (
+    BC,
+    DQN,
+    GRPO,
+    PPO,
+    PQN,
+    SAC,
+    TD3,
+    TSP,
+    AttentionModel,
+    RLModule,
+    Source,
+    best_episodes,
+)
 from lightning_rl.compiler.graph import Graph
-from tests.entities.toys import Countdown, Shelf, Successor, ready
+from tests.entities.toys import Countdown, Shelf, Successor
 from tests.helpers import (
     REPLAY,
     ROLLOUT,
@@ -20,6 +33,7 @@ from tests.helpers import (
     data_for,
     fit,
     mostly_slow,
+    ready,
     score,
     trainer,
 )
@@ -266,3 +280,12 @@ def test_the_size_of_items_is_logged_without_their_padding(cls):
         assert {row["data/observation_size/shelf/items/value"] for row in csv.DictReader(file)} - {""} == {
             "500.0"
         }
+
+
+def test_each_env_of_a_batch_gets_its_own_best():
+    agent = ready(GRPO(), TSP, choose_from="cities", action_mask="unvisited")
+    for episode in best_episodes(agent, TSP(cities=4, num_envs=5), 30):
+        cities = episode["observation", "cities", "items", "position"][0]
+        tours = (cities[order] for order in ([0, 1, 2, 3], [0, 1, 3, 2], [0, 2, 1, 3]))
+        shortest = min((tour - tour.roll(1, 0)).norm(dim=1).sum() for tour in tours)
+        torch.testing.assert_close(-episode["next", "reward"].sum(), shortest)

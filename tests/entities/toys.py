@@ -6,8 +6,6 @@ import torch
 from gymnasium import spaces
 from gymnasium.vector import AutoresetMode, VectorEnv
 
-from lightning_rl import RLDataModule
-
 ITEM = spaces.Dict(value=spaces.Box(-1, 1, (1,)), colour=spaces.Discrete(2, start=1))
 
 
@@ -119,8 +117,3 @@ class Countdown(VectorEnv):
         if self.mode is AutoresetMode.SAME_STEP:
             info["final_obs"], self.left = self.seen(), torch.where(done, self.first, self.left)
         return self.seen(), actions.float(), done, torch.zeros_like(done), info
-
-
-def ready(agent, env, **options):
-    """The agent with untrained networks for an env."""
-    return agent.build_networks(RLDataModule(env, total_frames=1000, seed=0, **options))

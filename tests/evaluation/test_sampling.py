@@ -3,9 +3,8 @@ import numpy as np
 import pytest
 import torch
 
-from lightning_rl import GRPO, PPO, TSP, RLError, best_episodes
-from tests.entities.toys import ready
-from tests.helpers import data_for, trainer
+from lightning_rl import PPO, RLError, best_episodes
+from tests.helpers import data_for, ready, trainer
 
 
 class Dice(gym.Env):
@@ -59,15 +58,6 @@ def test_from_python_the_best_episode_is_returned_and_a_seed_repeats_it():
     assert episode["next", "reward"].item() == pytest.approx(env.step(3)[1])
     few = [[best_episodes(agent, Dice, 1, seed=seed)[0]["action"].item() for seed in range(8)] for _ in "ab"]
     assert few[0] == few[1] and len({*few[0]}) > 1
-
-
-def test_each_env_of_a_batch_gets_its_own_best():
-    agent = ready(GRPO(), TSP, choose_from="cities", action_mask="unvisited")
-    for episode in best_episodes(agent, TSP(cities=4, num_envs=5), 30):
-        cities = episode["observation", "cities", "items", "position"][0]
-        tours = (cities[order] for order in ([0, 1, 2, 3], [0, 1, 3, 2], [0, 2, 1, 3]))
-        shortest = min((tour - tour.roll(1, 0)).norm(dim=1).sum() for tour in tours)
-        torch.testing.assert_close(-episode["next", "reward"].sum(), shortest)
 
 
 def test_the_actions_that_are_returned_earn_the_same_again():
