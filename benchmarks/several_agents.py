@@ -26,6 +26,10 @@ def team_return(env: str, agent: RLModule, wrappers: Sequence[str] = ()) -> str:
     return f"return {trainer.test(agent, data, verbose=False)[0]['test/return']:.3g}"
 
 
+def food_share(agent: RLModule) -> str:
+    return team_return("Foraging-8x8-2p-2f-coop-v3", agent, ["TupleAgents"])
+
+
 @functools.cache
 def worth(board: tuple[int, ...]) -> int:
     """Of a tic-tac-toe board to the mover, whose marks are 1, if both play perfectly."""
@@ -112,7 +116,8 @@ def exploitability(agent: RLModule) -> str:
 JUDGES: dict[str, Callable[[RLModule], str]] = {
     "mappo-spread": functools.partial(team_return, "mpe/simple_spread-v4"),
     "mappo-speaker-listener": functools.partial(team_return, "mpe/simple_speaker_listener-v4"),
-    "mappo-foraging": functools.partial(team_return, "Foraging-8x8-2p-2f-coop-v3", wrappers=["TupleAgents"]),
+    "mappo-foraging": food_share,
+    "qmix-foraging": food_share,
     "ppo-tictactoe": against_minimax,
     "dqn-connect-four": connect_four_wins,
     "examples/kuhn_poker.yaml": exploitability,

@@ -95,18 +95,16 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     for name, default in {"seeds": 8, "jobs": 2, "frames": 100_000, "rounds": 1}.items():
         parser.add_argument(f"--{name}", type=int, default=default)
-    parser.add_argument("--other", help="another checkout of this project, whose sweep gets a row too")
+    parser.add_argument("--other", help="another checkout of this project, to run the sweep in turn with")
     parser.add_argument("--sb3_seed", type=int, help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.sb3_seed is not None:
         return sb3_run(options.sb3_seed, options.frames, f"seed_{options.sb3_seed}")
     runners = {
         f"sweep --jobs {options.jobs}": lambda folder: ours(options, folder, options.jobs),
-        "sweep": lambda folder: ours(options, folder, None),
+        "sweep": lambda folder: ours(options, folder, None, options.other),
         f"SB3, {options.jobs} at a time": lambda folder: sb3(options, folder),
     }
-    if options.other:
-        runners["sweep, other checkout"] = lambda folder: ours(options, folder, None, options.other)
     seconds: dict[str, list[float]] = {name: [] for name in runners}
     returns = {}
     for _ in range(options.rounds):

@@ -97,7 +97,7 @@ class Optimization:
 
     def refresh(self) -> None:
         """Follow changes to the numbers in parameter groups."""
-        if not all([adam.refresh() for adam in self._adams]):  # noqa: C419
+        if not all([adam.refresh() for adam in self.engine.adams]):  # noqa: C419
             self._arrange()
 
     def after_update(self) -> None:
@@ -114,7 +114,7 @@ class Optimization:
         return (
             self._snapshot.holds()
             and self._marks == self._mark()
-            and all([adam.refresh() for adam in self._adams])  # noqa: C419
+            and all([adam.refresh() for adam in self.engine.adams])  # noqa: C419
         )
 
     def _mark(self) -> list[Any]:
@@ -146,7 +146,6 @@ class Optimization:
         )
         self.engine.arrange(plan, optimizers, context)
         steps = self.engine.steps
-        self._adams = list({adam: None for d in steps for share in d.shares for adam in share.adams})
         self._parameters = list(agent.parameters())
         self.has_users_code = any(is_users(type(module).__module__) for module in agent.modules())
         self._trained = list({parameter: None for step in steps for parameter in step.parameters})
@@ -157,7 +156,7 @@ class Optimization:
             private_torch.mark_stepped(optimizer)
             watched += [optimizer.param_groups, *(group["params"] for group in optimizer.param_groups)]
             watched += private_torch.step_hooks(optimizer)
-        for adam in self._adams:  # Any other optimizer reads its state anew at each step.
+        for adam in self.engine.adams:  # Any other optimizer reads its state anew at each step.
             watched += [adam.state, *(adam.state[parameter] for parameter in adam.parameters)]
         self._snapshot = Snapshot({id(container): container for container in watched}.values())
         self._marks = self._mark()

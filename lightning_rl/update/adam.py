@@ -77,6 +77,16 @@ class AdamStep:
             self._numbers.copy_(torch.tensor(numbers, dtype=self._numbers.dtype, device="cpu"))
         return self.form() == self._form
 
+    def zero_tiny_moments(self) -> None:
+        """Keep the moments of weights without a gradient, as of a dead ReLU, from becoming subnormal.
+
+        They would stay so for good, and Intel's CPUs take many times as long over such numbers.
+        """
+        for moments, least in ((self._means, 1e-30), (self._squares, 1e-37)):
+            for moment in map(shards.local, moments):
+                if moment.is_cpu and moment.dtype == torch.float32:
+                    torch.hardshrink(moment, least, out=moment)
+
     def _fused(self, gradients: list[Tensor], skip: Tensor | None) -> None:
         self._steps += 1 if skip is None else ~skip
         _, beta1, beta2, eps, decay = self._settings

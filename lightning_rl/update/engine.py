@@ -21,6 +21,9 @@ from lightning_rl.update.matching import match
 from lightning_rl.update.objective import Objective
 from lightning_rl.update.step import HALT, TD_ERROR, ObjectiveStep, Stage, UpdateContext
 
+# In this many updates, a first moment of Adam decays to a millionth.
+_ZEROING_EVERY = 128
+
 
 @dataclasses.dataclass(frozen=True)
 class UpdatePlan:
@@ -46,6 +49,7 @@ class Engine:
 
     Attributes:
         updates: How many updates have run.
+        adams: What stands in for the optimizers' steps, once it is arranged.
         halted: Whether an objective's `until` has asked, in the latest update, to end the cycle.
     """
 
@@ -62,6 +66,7 @@ class Engine:
         self._first = [Stage(functools.partial(_transform, plan.transform))] if plan.transform else []
         matched = match(plan.objectives, optimizers, fuse=not context.backend.replaces("step"))
         self.steps = [ObjectiveStep(*pair, context) for pair in zip(plan.objectives, matched, strict=True)]
+        self.adams = list({adam: None for shares in matched for share in shares for adam in share.adams})
         periods = {objective.every for objective in plan.objectives}
         # A target with a period of its own would double the graphs for a rare copy.
         self._in_step = [updater for updater in plan.target_updaters if updater.every in periods]
@@ -84,6 +89,9 @@ class Engine:
         for updater in self._apart:
             if self.updates % updater.every == 0:
                 updater()
+        if self.updates % _ZEROING_EVERY == 0:
+            for adam in self.adams:
+                adam.zero_tiny_moments()
         for step in self.steps:
             if step.key in work:
                 self._recent[step.objective.name].append(work[step.key])

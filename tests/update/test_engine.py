@@ -50,6 +50,28 @@ def test_adam_equals_torchs_and_can_skip(form, cls):
     assert torch.allclose(ours, theirs, atol=1e-6)
 
 
+def test_moments_never_stay_subnormal_and_the_weights_do_not_notice(monkeypatch):
+    class Fading(DQN):
+        """Its gradients vanish after the first updates."""
+
+        def loss(self, batch):
+            loss, metrics = super().loss(batch)
+            return loss * (self.frames < 8), metrics
+
+    def run():
+        agent = Fading(**SMALL, optimizer={"class": "Adam", "betas": [0.6, 0.6]})
+        sizes = {"learning_starts": 4, "frames_per_cycle": 4, "updates_per_frame": 8}
+        (optimizer,) = fit(agent, "CartPole-v1", 40, **sizes)[1].optimizers
+        moments = [state[key] for state in optimizer.state.values() for key in ("exp_avg", "exp_avg_sq")]
+        return agent, max(float(moment.abs().max()) for moment in moments)
+
+    agent, largest = run()
+    monkeypatch.setattr(AdamStep, "zero_tiny_moments", lambda _: None)
+    plain, stuck = run()
+    assert largest == 0 < stuck < torch.finfo().tiny
+    assert_same(agent, plain)
+
+
 @pytest.mark.parametrize("name", mostly_slow(CORE, quick=["DQN"]))
 def test_compiled_equals_eager_as_schedules_move_and_resumes(name, monkeypatch):
     graphs, compile_graph = [], Graph._compile
