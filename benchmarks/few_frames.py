@@ -33,6 +33,7 @@ AGENTS = {
     "sac": f"--model=SAC {_SHARED}",
     "crossq": f"--preset=crossq-pendulum {_SHARED}",
     "dqn": f"--model=DQN --model.n_step=3 --data.updates_per_frame=0.5 {_SHARED}",
+    "xqc-halfcheetah": "--preset=xqc-halfcheetah",
 }
 SUITE = ("cartpole-swingup", "cheetah-run", "walker-walk")
 TASKS = {name: f"--data.env=dm_control/{name}-v0" for name in SUITE}
@@ -47,6 +48,7 @@ TASKS["Breakout"] = (
 #: The tasks of each agent, unless `--tasks` names them.
 USUAL = dict.fromkeys(("xqc", "sac", "crossq"), (*SUITE, "HalfCheetah"))
 USUAL |= {"tdmpc2": SUITE, "dreamerv3": (*SUITE, "Breakout"), "dqn": ("Breakout",)}
+USUAL["xqc-halfcheetah"] = ("HalfCheetah",)
 
 
 def cpu_seconds() -> float:

@@ -247,7 +247,7 @@ def _rows(batch: Any, rows: list[int], space: Space | None = None) -> Any:
     if isinstance(batch, Mapping):
         return {name: _rows(part, rows, parts.get(name)) for name, part in batch.items()}
     if isinstance(batch, gym.spaces.GraphInstance):
-        return batch._make(_rows(part, rows) for part in batch)
+        return type(batch)(*(_rows(part, rows) for part in batch))
     if isinstance(batch, (list, tuple)):
         if parts:
             return [_rows(part, rows, parts.get(place)) for place, part in enumerate(batch)]
