@@ -33,10 +33,11 @@ AGENTS = {
     "sac": f"--model=SAC {_SHARED}",
     "crossq": f"--preset=crossq-pendulum {_SHARED}",
     "dqn": f"--model=DQN --model.n_step=3 --data.updates_per_frame=0.5 {_SHARED}",
-    "xqc-halfcheetah": "--preset=xqc-halfcheetah",
 }
 SUITE = ("cartpole-swingup", "cheetah-run", "walker-walk")
 TASKS = {name: f"--data.env=dm_control/{name}-v0" for name in SUITE}
+# Its rewards are sparse, and no preset was tuned on it.
+TASKS["cup-catch"] = "--data.env=dm_control/ball_in_cup-catch-v0"
 TASKS["HalfCheetah"] = "--data.env=HalfCheetah-v5 --data.action_repeat=1 --data.total_frames=100000"
 # It needs the package minatar. As bytes, its booleans count as a picture.
 TASKS["Breakout"] = (
@@ -48,7 +49,6 @@ TASKS["Breakout"] = (
 #: The tasks of each agent, unless `--tasks` names them.
 USUAL = dict.fromkeys(("xqc", "sac", "crossq"), (*SUITE, "HalfCheetah"))
 USUAL |= {"tdmpc2": SUITE, "dreamerv3": (*SUITE, "Breakout"), "dqn": ("Breakout",)}
-USUAL["xqc-halfcheetah"] = ("HalfCheetah",)
 
 
 def cpu_seconds() -> float:
