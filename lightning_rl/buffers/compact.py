@@ -29,8 +29,7 @@ class FramePool:
         self.frame_bytes = math.prod(shape) // self.stack
         self._remembered = self.stack * (span + 2)
         self.capacity = int(rows * _SLACK) + num_envs * self._remembered
-        # For each env, contents and their indices, the latest first. Comparing is far cheaper than hashing.
-        self._recent: list[tuple[list[bytes], list[int]]] = [([], []) for _ in range(num_envs)]
+        self._recent: list[dict[bytes, int]] = [{} for _ in range(num_envs)]
         self._free: list[int] = []
         self.used = 0
 
@@ -46,23 +45,19 @@ class FramePool:
 
     def add(self, env: int, image: np.ndarray) -> list[int]:
         """The indices of an image's frames, each with one more reference."""
-        (contents, known), indices = self._recent[env], []
+        recent, indices = self._recent[env], []
         for frame in image.reshape(self.stack, -1):
-            if (content := frame.tobytes()) in contents:
-                place = contents.index(content)
-                del contents[place]
-                index = known.pop(place)
-            else:
+            content = frame.tobytes()
+            index = recent.pop(content, None)
+            if index is None:
                 index = self._free_index()
                 self.frames[index] = torch.from_numpy(frame)
-                self._references[index] = 1  # That of `known`.
-            contents.insert(0, content)
-            known.insert(0, index)
+                self._references[index] = 1  # That of `recent`.
+            recent[content] = index
             self._references[index] += 1
             indices.append(index)
-            if len(known) > self._remembered:
-                contents.pop()
-                self.release([known.pop()])
+            if len(recent) > self._remembered:
+                self.release([recent.pop(next(iter(recent)))])
         return indices
 
     def release(self, indices: list[int]) -> None:
