@@ -3,6 +3,8 @@
 import difflib
 import importlib
 import math
+import os
+import pathlib
 from collections.abc import Iterable
 from numbers import Real
 from types import ModuleType
@@ -39,6 +41,13 @@ def check_range(name: str, value: float, low: float, high: float = math.inf) -> 
         bounds = f"of at least {low}" if high == math.inf else f"from {low} to {high}"
         raise ConfigError(f"{name} must be a number {bounds}, got {value!r}.")
     return float(value)
+
+
+def local_path(name: str, path: str | os.PathLike[str]) -> pathlib.Path:
+    """An argument as a path. A URL is refused, since it would become a local folder such as `s3:`."""
+    if "://" in str(path):
+        raise ConfigError(f"{name} must be a local path, got {path}.")
+    return pathlib.Path(path)
 
 
 def shape_error(rule: str, **tensors: Any) -> ConfigError:

@@ -236,7 +236,7 @@ class RLModule(names.RecordsArguments, ReservesNames, TrainerHooks, reserved=_RE
     def in_microbatches(
         self, function: Callable[[TensorDict], tuple[Tensor, ...]], rows: TensorDict
     ) -> tuple[Tensor, ...]:
-        """In `annotate`: `function(rows)`, computed in pieces, of at most any `microbatch_size` rows.
+        """In `annotate`: `function(rows)`, computed in pieces, which `microbatch_size` limits if it is set.
 
         It must give a tuple of `[rows, ...]` tensors.
         """

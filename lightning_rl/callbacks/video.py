@@ -5,8 +5,8 @@ import pathlib
 from lightning.pytorch import Callback, LightningModule, Trainer
 
 from lightning_rl.callbacks.attached import agent_of, data_of
-from lightning_rl.errors import ConfigError, check_int
-from lightning_rl.tools.paths import local_path, unused
+from lightning_rl.errors import ConfigError, check_int, local_path
+from lightning_rl.tools.paths import unused
 from lightning_rl.tools.recording import film, writer_for
 from lightning_rl.trainer.reporting import run_directory
 

@@ -4,8 +4,8 @@ import pathlib
 
 from lightning_rl.checkpoint.io import write_files
 from lightning_rl.core import configs
-from lightning_rl.errors import ConfigError
-from lightning_rl.tools.paths import PathLike, local_path
+from lightning_rl.errors import ConfigError, local_path
+from lightning_rl.tools.paths import PathLike
 from lightning_rl.tools.sb3_models import convert_model
 from lightning_rl.tools.sb3_settings import ALGORITHMS, zoo_config
 

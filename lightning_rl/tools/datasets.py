@@ -19,12 +19,12 @@ from lightning_rl.core.names import Component
 from lightning_rl.core.seeds import derive, isolated
 from lightning_rl.datasets.formats import DatasetFormat, Steps
 from lightning_rl.envs.factory import EnvFactory
-from lightning_rl.errors import ConfigError, RLError, check_int, check_range, require
+from lightning_rl.errors import ConfigError, RLError, check_int, check_range, local_path, require
 from lightning_rl.module import RLModule
 from lightning_rl.plugins import plugin
 from lightning_rl.specs import Space, pick
 from lightning_rl.tools.env_specs import spec_as_json
-from lightning_rl.tools.paths import PathLike, local_path, output_folder
+from lightning_rl.tools.paths import PathLike, output_folder
 from lightning_rl.tools.playing import episode, saved_factory, single_env
 from lightning_rl.trainer.agent import agent_internals
 

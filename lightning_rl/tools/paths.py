@@ -7,17 +7,10 @@ import pathlib
 import tempfile
 from collections.abc import Iterator
 
-from lightning_rl.errors import ConfigError, RLError
+from lightning_rl.errors import ConfigError, RLError, local_path
 from lightning_rl.trainer.earlier import exists
 
 PathLike = str | os.PathLike[str]
-
-
-def local_path(name: str, path: PathLike) -> pathlib.Path:
-    """An argument as a path. A URL is refused, since it would become a local folder such as `s3:`."""
-    if "://" in str(path):
-        raise ConfigError(f"{name} must be a local path, got {path}.")
-    return pathlib.Path(path)
 
 
 def output_file(output: PathLike, *endings: str) -> pathlib.Path:

@@ -12,7 +12,7 @@ import numpy as np
 from tqdm.auto import tqdm
 
 from lightning_rl.checkpoint.io import write_files
-from lightning_rl.errors import ConfigError, require
+from lightning_rl.errors import ConfigError, local_path, require
 from lightning_rl.tools import page
 from lightning_rl.tools.comparing import (
     Estimate,
@@ -22,7 +22,6 @@ from lightning_rl.tools.comparing import (
     score,
 )
 from lightning_rl.tools.diagnosing import Diagnosis
-from lightning_rl.tools.paths import local_path
 from lightning_rl.tools.runs import Run, group, read_runs
 
 _HEADINGS = ["Config", "Runs", "At frame"]

@@ -16,7 +16,7 @@ import docstring_parser
 from lightning_rl.cli.parser import Parser
 from lightning_rl.cli.sweep.jobs import Runner, in_turn, side_by_side
 from lightning_rl.core import configs
-from lightning_rl.errors import ConfigError, check_int, require, suggestion
+from lightning_rl.errors import ConfigError, check_int, local_path, require, suggestion
 
 _COUNTS = ("seeds", "trials", "population", "rounds", "jobs")
 
@@ -74,9 +74,7 @@ def sweep(
         raise ConfigError("seeds: a population has one seed, so that its members are validated alike.")
     if isinstance(flags, str):
         raise ConfigError("flags is a list of words, and not one text.")
-    if "://" in str(output):
-        raise ConfigError(f"output must be a local path, got {output}.")
-    words, folder = [*([f"--config={config}"] if config else []), *flags], pathlib.Path(output)
+    words, folder = [*([f"--config={config}"] if config else []), *flags], local_path("output", output)
     most = population or len(seeds) * (1 if space is None else trials)
     # In this order, since Ray sets a handler of its own.
     with _runner(jobs, ray, most, folder) as runner, _ending_on_sigterm():
