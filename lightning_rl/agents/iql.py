@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from lightning_rl import (
     ConfigError,
     Loss,
+    Mode,
     Networks,
     Objective,
     RLModule,
@@ -77,7 +78,7 @@ class IQL(RLModule):
 
     def critic_loss(self, batch: TensorDict) -> Loss:
         """Q(s, a) towards r + discount V(s')."""
-        with torch.no_grad():
+        with torch.no_grad(), Mode.at_rest(self.value):
             target = batch["next", "reward"] + self.discount(batch) * self.value(batch["next"])
         loss, td_error = self.head.loss(self.q(self.critic, batch, batch["action"]), target)
         return weighted_mean(loss, batch.get("weight", None)), {"td_error": td_error}
@@ -89,7 +90,7 @@ class IQL(RLModule):
 
     def actor_loss(self, batch: TensorDict) -> Loss:
         """-exp(beta A) log pi(a | s)."""
-        with torch.no_grad():
+        with torch.no_grad(), Mode.at_rest(self.value):
             weight = advantage_weight(self.advantage(batch), self.beta)
         loss = -weight * self.actor(batch).log_prob(batch["action"])
         return weighted_mean(loss, batch.get("weight", None)), {"weight": weight}

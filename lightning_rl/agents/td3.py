@@ -12,6 +12,7 @@ from lightning_rl import (
     CriticHead,
     DeterministicHead,
     Loss,
+    Mode,
     Networks,
     Objective,
     RLModule,
@@ -99,5 +100,8 @@ class TD3(RLModule):
 
     def actor_loss(self, batch: TensorDict) -> Loss:
         """-Q(s, pi(s)), by the first critic."""
-        value = self.head.value(self.critic.first(batch, self.actor(batch).mode()))
+        action = self.actor(batch).mode()
+        # By the batch's own statistics, a change to all actions alike would have no gradient.
+        with Mode.at_rest(self.critic):
+            value = self.head.value(self.critic.first(batch, action))
         return -weighted_mean(value, batch.get("weight", None)), {}

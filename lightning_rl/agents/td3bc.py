@@ -4,7 +4,7 @@ from typing import Any
 
 from tensordict import TensorDict
 
-from lightning_rl import TD3, Loss, Schedule, check_range, weighted_mean, whole_minibatch
+from lightning_rl import TD3, Loss, Mode, Schedule, check_range, weighted_mean, whole_minibatch
 
 
 class TD3BC(TD3):
@@ -25,7 +25,8 @@ class TD3BC(TD3):
     def actor_loss(self, batch: TensorDict) -> Loss:
         """-alpha Q(s, pi(s)) / mean |Q| + (pi(s) - a)^2, with actions scaled to [-1, 1]."""
         policy = self.actor(batch)
-        value = self.head.value(self.critic.first(batch, policy.mode()))
+        with Mode.at_rest(self.critic):
+            value = self.head.value(self.critic.first(batch, policy.mode()))
         distance = (policy.unit - policy.scale.to_unit(batch["action"])).square().mean(-1)
         loss = distance - self.alpha * value / (whole_minibatch(value.detach()).abs().mean() + 1e-8)
         return weighted_mean(loss, batch.get("weight", None)), {"distance": distance}

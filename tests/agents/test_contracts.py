@@ -33,6 +33,7 @@ from tests.helpers import (
     fit,
     rows,
     tensors_in,
+    tiny,
     trained,
     weights,
 )
@@ -189,6 +190,16 @@ def test_a_teachers_targets_and_schedules_stay_as_they_are():
     assert_same(teacher, before)
     assert (student.frozen.bias - student.lagging.network.bias).item() == pytest.approx(1)
     assert torch.equal(weights(student.slower), weights(student.target))
+
+
+@pytest.mark.parametrize("name", ["SAC", "TD3", "TD3BC", "IQL"])
+def test_a_critics_statistics_move_only_when_it_learns(name):
+    agent, env, sizes = tiny(name, critic_network={"class": "MLP", "hidden": [8], "batch_norm": True})
+    fit(agent, env, 64, **sizes | {"learning_starts": 32, "updates_per_frame": 1})
+    counts = {
+        int(x) for key, x in agent.state_dict().items() if key.endswith("batches") and "target" not in key
+    }
+    assert counts == {32}
 
 
 def test_a_layer_declares_its_running_statistics():
