@@ -246,11 +246,10 @@ class Log:
         ends |= {key: self._numbers(name).astype(self._dtype) for key, name in numbers.items()}
         ends |= {TERMINATED: terminated, TRUNCATED: last & ~terminated, DONE: last}
         stored |= {key: torch.from_numpy(values)[:, None] for key, values in ends.items()}
-        dangling = last & ~terminated & decides & ~shown
         index = torch.from_numpy(np.flatnonzero(decides).astype(self._order.dtype))
-        lacking = None if "next_observation" in meanings else torch.from_numpy(dangling)
+        stops = None if "next_observation" in meanings else torch.from_numpy(last & decides & ~shown)
         no_rewards = "" if "reward" in meanings else f"{self._table.title} has {listing(self._table.names)}."
-        return Transitions(layout, stored, index, lacking, no_rewards)
+        return Transitions(layout, stored, index, stops, no_rewards)
 
     def _checked(
         self, meaning: str, group: list[str], column: Column, leaf: Space, used: np.ndarray

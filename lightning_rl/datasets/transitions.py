@@ -1,6 +1,7 @@
 """Recorded transitions in memory, as whole episodes."""
 
 import dataclasses
+import functools
 from collections.abc import Iterable
 
 import numpy as np
@@ -22,18 +23,23 @@ class Transitions:
         layout: The shape of a transition.
         columns: `[stored rows, ...]`. If they lack a `next.observation`, it is that of the following row.
         index: The stored rows that belong to this set.
-        dangling: For each stored row, whether the log stops before its next observation; or None.
+        stops: For each stored row, whether the log stops before its next observation; or None.
         no_rewards: If the log has none, so that they are 0: a sentence that lists what it has.
     """
 
     layout: Layout
     columns: Fields
     index: Tensor
-    dangling: Tensor | None = None
+    stops: Tensor | None = None
     no_rewards: str = ""
 
     def __len__(self) -> int:
         return len(self.index)
+
+    @functools.cached_property
+    def dangling(self) -> Tensor | None:
+        """The `stops` that need the next observation, since they are not terminal."""
+        return None if self.stops is None else self.stops & ~self.columns[TERMINATED][..., 0]
 
     @property
     def nbytes(self) -> int:
@@ -48,8 +54,8 @@ class Transitions:
         """The transitions at `[rows]` positions in `index`, with every key that an env writes."""
         rows = self.index[positions]
         fields = {key: value.index_select(0, rows) for key, value in self.columns.items()}
-        if self.dangling is not None:
-            following = rows + ~(fields[TERMINATED][..., 0] | self.dangling[rows])
+        if self.stops is not None and self.dangling is not None:
+            following = rows + ~self.stops[rows]
             inputs = (key for key in (*self.layout.inputs(), FRAME) if key in self.columns)
             fields |= {("next", *key): self.columns[key].index_select(0, following) for key in inputs}
             mark_truncated(fields, self.dangling[following])
@@ -84,16 +90,17 @@ class Transitions:
 
 def joined(sets: Iterable[Transitions]) -> Transitions:
     """Sets of one layout as one, which stores only the rows that they need."""
-    parts, indices, danglings, stored = [], [], [], 0
+    parts, indices, stops, stored = [], [], [], 0
     for each in sets:
         is_needed = torch.zeros(len(each.columns[DONE]) + 1, dtype=torch.bool)
         is_needed[each.index] = is_needed[each.index + 1] = True
         needed = is_needed[:-1].nonzero()[:, 0]
         parts.append({key: values.index_select(0, needed) for key, values in each.columns.items()})
         indices.append(torch.searchsorted(needed, each.index) + stored)
-        if each.dangling is not None:
-            danglings.append(each.dangling[needed])
+        if each.stops is not None:
+            stops.append(each.stops[needed])
         stored += len(needed)
     columns = {key: torch.cat([part.pop(key) for part in parts]) for key in each.columns}
-    dangling = torch.cat(danglings) if danglings else None
-    return dataclasses.replace(each, columns=columns, index=torch.cat(indices), dangling=dangling)
+    return dataclasses.replace(
+        each, columns=columns, index=torch.cat(indices), stops=torch.cat(stops) if stops else None
+    )

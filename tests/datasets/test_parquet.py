@@ -94,6 +94,14 @@ def plain_log(rows=60):
     return pandas.DataFrame(log | {"reward": 1.0})
 
 
+def test_a_terminated_row_and_its_final_row_stay_in_one_piece(opened):
+    frame, step = plain_log(), np.arange(60) % 5
+    frame.assign(terminated=step == 3, action=frame["action"].where(step < 4)).to_parquet("log.parquet")
+    rows, *_ = contents(found := opened("log.parquet"))
+    assert found.count > 1
+    assert np.ravel(rows["next", "observation"]).tolist() == frame["observation"][step > 0].tolist()
+
+
 def changed(column, row, value, others=None):
     frame = plain_log()
     cells = [*(frame[column] if others is None else others)]

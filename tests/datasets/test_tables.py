@@ -95,6 +95,12 @@ def test_an_export_gives_the_clean_result(name, block, monkeypatch):
     assert read(saved(SAME[name])) == EXPECTED
 
 
+def test_a_final_row_gives_a_terminated_rows_next_observation():
+    log = lines(HEADER, *LINES[:3], "1,3,0,9.5,,,", *LINES[3:])
+    following = [[4, 2.5], [3, 1.5], [0, 9.5], [8, 0.5], [7, 3.5]]
+    assert read(saved(log)) == EXPECTED | {("next", "observation"): following}
+
+
 def test_every_kind_of_source():
     frame = pandas.read_csv(io.StringIO(CLEAN))
     arrays = {name: frame[name].to_numpy() for name in frame}

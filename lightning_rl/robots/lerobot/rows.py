@@ -142,8 +142,8 @@ class Rows:
             for key, values in finals.items():
                 columns[("next", *key)] = columns[key].roll(-1, 0).index_copy_(0, lasts, values)
             return Transitions(self.layout, columns, index, None, self.no_rewards)
-        dangling = torch.zeros(count, dtype=torch.bool).index_put_((lasts,), ~terminated[lasts, 0])
-        return Transitions(self.layout, columns, index, dangling, self.no_rewards)
+        stops = torch.zeros(count, dtype=torch.bool).index_fill_(0, lasts, True)
+        return Transitions(self.layout, columns, index, stops, self.no_rewards)
 
 
 def _regrouped(parts: Iterator[Fields], sizes: Iterable[int]) -> Iterator[Fields]:
