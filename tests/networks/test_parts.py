@@ -52,6 +52,15 @@ def test_masked_sampling_and_entropy():
     assert torch.autograd.grad(policy.entropy().sum(), logits)[0].isfinite().all()
 
 
+def test_an_element_without_a_legal_choice_takes_its_first_and_learns_nothing():
+    logits = torch.randn(100, 5, requires_grad=True)
+    head = stochastic_head(space(spaces.MultiDiscrete([2, 3], start=[5, 0])))
+    policy = head(logits, tensor([False, False, True, True, True]))
+    assert policy.sample()[:, 0].tolist() == policy.mode()[:, 0].tolist() == [5] * 100
+    (gradient,) = torch.autograd.grad((policy.log_prob(policy.sample()) + policy.entropy()).sum(), logits)
+    assert gradient.ne(0).any(0).tolist() == [False, False, True, True, True]
+
+
 def test_targets_move_parameters_by_tau_and_copy_buffers():
     source = nn.BatchNorm1d(1)
     hard, soft = Target(source), Target(source, tau=0.25)
