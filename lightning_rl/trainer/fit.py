@@ -108,7 +108,7 @@ class Fit:
         agent, data, trainer, frames = self._agent, self._data, self._trainer, self._agent.agent.frames
         refusals.check_unused(trainer)
         if not trainer.ckpt_path:  # A run that is under way has its networks, and may go on.
-            refusals.check_ignored(agent)
+            refusals.check_ignored(agent, data)
         if data.inputs.has_spaces:  # An env takes numbers, whatever a table had before it.
             agent.assign(spec=dataclasses.replace(agent.spec, text_columns={}))
         self._epochs.release_averaging()

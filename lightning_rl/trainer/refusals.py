@@ -8,6 +8,7 @@ from lightning_rl.errors import ConfigError
 from lightning_rl.trainer import private_lightning
 from lightning_rl.trainer.agent import AgentInternals
 from lightning_rl.trainer.backend import StrategyBackend
+from lightning_rl.trainer.data import DataInternals
 from lightning_rl.update.backend import GradientBackend
 
 _PRECISIONS = ("32-true", "64-true", "bf16-mixed", "16-mixed", "bf16-true")
@@ -104,9 +105,10 @@ def check_unused(trainer: Trainer) -> None:
         )
 
 
-def check_ignored(agent: AgentInternals) -> None:
-    """Refuse an argument that has shaped none of the networks of an agent, or of one of its roles."""
-    if messages := [message for member in agent.members.values() for message in member.ignored]:
+def check_ignored(agent: AgentInternals, data: DataInternals) -> None:
+    """Refuse an argument that would have no effect: of the agent, of one of its roles, or of the data."""
+    messages = [message for member in agent.members.values() for message in member.ignored]
+    if messages := messages + data.ignored(agent.all_needs()):
         raise ConfigError(messages[0])
 
 
