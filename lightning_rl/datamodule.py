@@ -75,7 +75,8 @@ class RLDataModule(
         buffer: Replaces our buffer: a `Buffer`, its name, or `{class: name, ...}`.
         buffer_size: Off-policy: transitions to keep, over all ranks.
         buffer_dir: Keep replay, and the rows of a dataset, in memory-mapped files in this folder.
-        buffer_device: Where replay lives. `auto` is the learner's GPU if it takes under half of it.
+        buffer_device: Where replay or a rollout lives. `auto` puts replay on the learner's GPU if it takes
+            under half of it.
         compact_images: Store each frame of uint8 images once, however they are stacked.
         save_buffer: Whether checkpoints hold replay. Without it, a resumed run refills the buffer.
         priority_alpha: The exponent of prioritised replay; 0, as for most agents, samples uniformly.

@@ -14,14 +14,14 @@ from lightning_rl.needs import Sequences
 
 
 class RolloutBuffer(Buffer):
-    """Holds the latest chunk.
+    """Holds the latest chunk, on `device` or else where it was collected.
 
     Minibatches are consecutive slices of one permutation after another. All thus have the same
     size, and no row is left out, whether or not that size divides the chunk.
     """
 
-    def __init__(self, seed: int, window: Sequences | None) -> None:
-        self.rng, self.window = np.random.default_rng(seed), window
+    def __init__(self, seed: int, window: Sequences | None, device: torch.device | None = None) -> None:
+        self.rng, self.window, self._device = np.random.default_rng(seed), window, device
         self._rows: Fields = {}
         self._items: Fields = {}
 
@@ -29,8 +29,12 @@ class RolloutBuffer(Buffer):
         return len(self._rows.get(REWARD, ()))
 
     def write(self, chunk: Fields) -> None:
+        chunk = {key: value.to(self._device) for key, value in chunk.items()}
         self._rows = transitions(chunk)
-        self._items = _sequences(chunk, self.window.length) if self.window else self._rows
+        self._items = _sequences(chunk, self.window.length) if self.window else self._steps(chunk)
+
+    def _steps(self, chunk: Fields) -> Fields:
+        return self._rows
 
     def minibatches(self, size: int, count: int, device: torch.device) -> Iterator[Fields]:
         if not count:
@@ -56,15 +60,21 @@ class EpisodesBuffer(RolloutBuffer):
     `weight` is such that the mean over a pass and all ranks is that over the real rows.
     """
 
-    def __init__(self, seed: int, window: Sequences | None, passes: int, ranks: Ranks) -> None:
-        super().__init__(seed, window)
+    def __init__(
+        self,
+        seed: int,
+        window: Sequences | None,
+        passes: int,
+        ranks: Ranks,
+        device: torch.device | None = None,
+    ) -> None:
+        super().__init__(seed, window, device)
         self._passes, self._ranks = passes, ranks
 
-    def write(self, chunk: Fields) -> None:
-        super().write(chunk)
-        if not self.window:
-            self._items = {key: value.flatten(0, 1) for key, value in chunk.items()}
-            self._items[WEIGHT] = self._items.pop(VALID).to(chunk[REWARD].dtype)
+    def _steps(self, chunk: Fields) -> Fields:
+        steps = {key: value.flatten(0, 1) for key, value in chunk.items()}
+        steps[WEIGHT] = steps.pop(VALID).to(chunk[REWARD].dtype)
+        return steps
 
     def minibatches(self, size: int, count: int, device: torch.device) -> Iterator[Fields]:
         if not count:

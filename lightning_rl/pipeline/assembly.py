@@ -149,12 +149,13 @@ class Assembly:
         for name in ("batch_size", "microbatch_size"):
             if window and (size := getattr(settings, name)) and size % window.length:
                 raise ConfigError(f"{name}={size} must be a multiple of sequence_length={window.length}.")
+        device = {"cpu": torch.device("cpu"), "learner": agent.device}.get(settings.buffer_device)
         if buffer is not None:
             buffer.rng = np.random.default_rng(seed)
         elif settings.group_size:
-            buffer = EpisodesBuffer(seed, window, settings.passes, self._ranks)
+            buffer = EpisodesBuffer(seed, window, settings.passes, self._ranks, device)
         elif agent.needs.on_policy:
-            buffer = RolloutBuffer(seed, window)
+            buffer = RolloutBuffer(seed, window, device)
         else:
             common = (settings, agent, self._layout, self._intake.chain, self._ranks, inputs.first, seed)
             replays = Replays(*common, lambda: pipeline.frames / settings.total_frames)

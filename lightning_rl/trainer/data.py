@@ -166,23 +166,22 @@ class DataInternals:
                     "load_state_dict. Define both, or set save_buffer=False."
                 )
 
-    def ignored(self, needs: Needs) -> list[str]:
+    def ignored(self) -> list[str]:
         """A message for each of the user's arguments that this fit would not use."""
         settings = self.settings
         has_workers = settings.workers or settings.asynchronous
         # With an exponent of 0, which a sweep may try, the importance weights are rightly 1.
         has_priorities = settings.priority_alpha or self._given.priority_alpha is not None
-        reasons = {
-            "priority_beta": not has_priorities and "without priority_alpha",
-            "max_lag": not settings.asynchronous and "without asynchronous",
-            "worker_timeout": not has_workers and "without workers",
-            "worker_restarts": not has_workers and "without workers",
-            "buffer_device": needs.on_policy and f"to {needs.name}, which has no replay",
+        needs = {
+            "priority_beta": ("priority_alpha", has_priorities),
+            "max_lag": ("asynchronous", settings.asynchronous),
+            "worker_timeout": ("workers", has_workers),
+            "worker_restarts": ("workers", has_workers),
         }
         return [
-            f"{name} does not apply {reason}."
-            for name, reason in reasons.items()
-            if reason and not names.is_default(type(self.module), name, getattr(settings, name))
+            f"{name} does not apply without {other}."
+            for name, (other, is_there) in needs.items()
+            if not is_there and not names.is_default(type(self.module), name, getattr(settings, name))
         ]
 
     def _read(self, agent: AgentInternals, spec: EnvSpec | None, is_inferred: bool) -> None:

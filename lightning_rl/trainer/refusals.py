@@ -108,7 +108,7 @@ def check_unused(trainer: Trainer) -> None:
 def check_ignored(agent: AgentInternals, data: DataInternals) -> None:
     """Refuse an argument that would have no effect: of the agent, of one of its roles, or of the data."""
     messages = [message for member in agent.members.values() for message in member.ignored]
-    if messages := messages + data.ignored(agent.all_needs()):
+    if messages := messages + data.ignored():
         raise ConfigError(messages[0])
 
 

@@ -53,7 +53,6 @@ gym.register("NeedsBox2d-v0", needs_box2d)
         (PPO, "CartPole-v1", {"num_envs": 3, "frames_per_cycle": 64}, "multiple of num_envs=3"),
         (PPO, "CartPole-v1", {"batch_size": 4096}, "batch_size=4096 exceeds frames_per_cycle"),
         (PPO, "CartPole-v1", {"buffer_size": 10}, "buffer_size does not apply to PPO"),
-        (PPO, "CartPole-v1", {"buffer_device": "cpu"}, "buffer_device does not apply to PPO"),
         (DQN, "CartPole-v1", {"priority_beta": 1}, "priority_beta does not apply without priority_alpha"),
         (DQN, "CartPole-v1", {"workers": 1, "max_lag": 4}, "max_lag does not apply without asynchronous"),
         (DQN, "CartPole-v1", {"worker_timeout": 5}, "worker_timeout does not apply without workers"),

@@ -33,14 +33,8 @@ def test_critic_keys_may_serve_an_extension_alone():
 
 def test_a_run_that_is_under_way_goes_on():
     fit(DQN(**SMALL), "CartPole-v1", 64, learning_starts=32)[1].save_checkpoint("a.ckpt")
-    fit(
-        agent := DQN(**SMALL, critic_network=WIDE),
-        "CartPole-v1",
-        128,
-        "a.ckpt",
-        learning_starts=32,
-        max_lag=4,
-    )
+    agent = DQN(**SMALL, critic_network=WIDE)
+    fit(agent, "CartPole-v1", 128, "a.ckpt", learning_starts=32, max_lag=4)
     assert agent.frames == 128
 
 

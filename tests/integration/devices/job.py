@@ -11,6 +11,7 @@ import os
 import pkgutil
 import sys
 
+import numpy as np
 import torch
 from gymnasium import spaces
 from torch.utils._pytree import tree_map
@@ -34,6 +35,7 @@ from tests.helpers import (
     weights,
 )
 from tests.integration import matrix
+from tests.internals import internals
 
 
 def device_type(on_device):
@@ -89,6 +91,15 @@ def extras(on_device):
         sizes = REPLAY | place | {"priority_alpha": 0.5}
         whole_job(lambda: DQN(n_step=2, **SMALL), "CartPole-v1", sizes, on_device)
     home = device_type(on_device)
+    for place, device in (("cpu", "cpu"), ("learner", home)):
+        sizes = ROLLOUT | {
+            "buffer_device": place,
+            "acting_device": "cpu" if place == "learner" else "learner",
+        }
+        data, _ = fit(PPO(**SMALL), "CartPole-v1", 32, None, on_device(), **sizes)
+        assert (
+            internals(data).pipeline.buffer.draw(1, np.random.default_rng(0))["action"].device.type == device
+        )
     whole_job(lambda: SAC(n_step=2, **SMALL), lambda: Resident(home), REPLAY | there, on_device)
     wide = spaces.Box(-1, 1, (2,), "float64")
     whole_job(lambda: SAC(**SMALL), lambda: toys.Any(wide, wide), REPLAY | there, on_device)
