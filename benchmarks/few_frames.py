@@ -1,4 +1,4 @@
-"""Learning curves of six agents from few frames. `few_frames_report.py` draws them.
+"""Learning curves of agents from few frames. `few_frames_report.py` draws them.
 
 Each run adds its rows to a CSV file as it ends, and a run that the file holds is not made again, so the
 table can be filled over days. Options that this script does not know go to the agent, as in
@@ -33,6 +33,8 @@ AGENTS = {
     "sac": f"--model=SAC {_SHARED}",
     "crossq": f"--preset=crossq-pendulum {_SHARED}",
     "dqn": f"--model=DQN --model.n_step=3 --data.updates_per_frame=0.5 {_SHARED}",
+    "xqc-long": "--preset=xqc-dmc-long",
+    "dreamerv3-long": "--preset=dreamerv3-dmc-long",
 }
 SUITE = ("cartpole-swingup", "cheetah-run", "walker-walk")
 TASKS = {name: f"--data.env=dm_control/{name}-v0" for name in SUITE}
@@ -49,6 +51,7 @@ TASKS["Breakout"] = (
 #: The tasks of each agent, unless `--tasks` names them.
 USUAL = dict.fromkeys(("xqc", "sac", "crossq"), (*SUITE, "HalfCheetah"))
 USUAL |= {"tdmpc2": SUITE, "dreamerv3": (*SUITE, "Breakout"), "dqn": ("Breakout",)}
+USUAL |= {"xqc-long": ("HalfCheetah",), "dreamerv3-long": ("walker-walk",)}
 
 
 def cpu_seconds() -> float:

@@ -9,10 +9,11 @@ import numpy as np
 from few_frames import AGENTS, RESULTS, TASKS, read
 
 #: Mean returns at 100,000 simulator steps, from the result files of the authors' repositories.
+#: DreamerV3's on cup-catch is from that of TD-MPC2.
 PUBLISHED = {
     "xqc": {"cartpole-swingup": 869, "cheetah-run": 722, "walker-walk": 955, "HalfCheetah": 8597},
-    "tdmpc2": {"cartpole-swingup": 839, "cheetah-run": 519, "walker-walk": 962},
-    "dreamerv3": {"cartpole-swingup": 528, "cheetah-run": 283, "walker-walk": 475},
+    "tdmpc2": {"cartpole-swingup": 839, "cheetah-run": 519, "walker-walk": 962, "cup-catch": 981},
+    "dreamerv3": {"cartpole-swingup": 528, "cheetah-run": 283, "walker-walk": 475, "cup-catch": 871},
     "sac": {"cartpole-swingup": 835, "cheetah-run": 310, "walker-walk": 708, "HalfCheetah": 6156},
 }
 #: By agent, task and stage: each seed's points, as frames, seconds and return.
