@@ -12,7 +12,7 @@ _FOLDER = _PACKAGE / "presets" if (_PACKAGE / "presets").is_dir() else _PACKAGE.
 
 def files() -> dict[str, pathlib.Path]:
     """Each preset's file, by its name."""
-    return {path.stem: path for path in sorted(_FOLDER.glob("*.yaml"))}
+    return {path.stem: path for path in sorted(_FOLDER.glob("*.yaml"), key=lambda path: path.stem)}
 
 
 def path_of(name: str) -> str:
